@@ -1,0 +1,55 @@
+"""The one exception that users are meant to read, and helpers that word it."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+MAX_LISTED = 40
+
+
+class MedvitError(ValueError):
+    """Bad input. The message names the file or key and the fix; commands print it and exit."""
+
+    exit_status = 2
+
+
+class RunError(MedvitError):
+    """Work that began and could not be completed."""
+
+    exit_status = 1
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(str(word).lower(), by_lower, n=1, cutoff=0.6)
+    if near:
+        return f"Did you mean {by_lower[near[0]]}?"
+    return f"Choose from: {abridge(list(by_lower.values()), MAX_LISTED)}."
+
+
+def check_choice(key: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise MedvitError(f"{key}: {value!r} is not known. {suggest(value, choices)}")
+
+
+def abridge(items: Sequence[object], most: int = 5) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def raise_problems(problems: Sequence[str], where: object) -> None:
+    """Raise one error that lists the problems, if there are any."""
+    if len(problems) == 1:
+        raise MedvitError(problems[0])
+    if problems:
+        lines = "".join(f"\n  - {problem}" for problem in problems[:MAX_LISTED])
+        more = f"\n  ... and {len(problems) - MAX_LISTED} more" if len(problems) > MAX_LISTED else ""
+        raise MedvitError(f"{len(problems)} problems in {where}:{lines}{more}")
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The MedvitError that MONAI wrapped, if there is one, or else the innermost cause."""
+    while not isinstance(error, MedvitError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error

@@ -1,0 +1,47 @@
+"""A backbone with a classification head."""
+
+import torch
+from torch import Tensor, nn
+
+from medvit.errors import check_choice
+from medvit.networks.backbone import Backbone
+from medvit.networks.vit import ViT
+
+
+class Classifier(nn.Module):
+    """(batch, channels, *size) to logits, (batch, classes).
+
+    Args:
+        pool: `cls` reads a ViT's class token and `mean` averages the last map. `mean_max` takes the mean and the
+            maximum of the stem's output and of each later resolution, so that a small finding is not averaged away.
+        tanh: squash the logits as MONAI's ViT does. Only its checkpoints need this.
+    """
+
+    def __init__(self, backbone: Backbone, num_classes: int, pool: str = "mean", tanh: bool = False) -> None:
+        super().__init__()
+        is_vit = isinstance(backbone, ViT)
+        check_choice("pool", pool, ["mean", "mean_max", "cls"] if is_vit else ["mean", "mean_max"])
+        self.backbone, self.pool, self.tanh = backbone, pool, tanh
+        self.taps = list(range(len(backbone.levels))) if pool == "mean_max" and not is_vit else [-1]
+        widths = [backbone.levels[tap].width for tap in self.taps]
+        # A ViT ends in a norm of its own.
+        self.norms = nn.ModuleList(nn.Identity() if is_vit else nn.LayerNorm(width, eps=1e-6) for width in widths)
+        if pool == "mean_max":
+            widths = 2 * (widths + [level.width for level in backbone.stem_levels[-1:]])
+        self.head = nn.Linear(sum(widths), num_classes)
+        nn.init.normal_(self.head.weight, std=0.01)
+        nn.init.zeros_(self.head.bias)
+
+    def forward_features(self, x: Tensor) -> list[Tensor]:
+        return self.backbone.forward_features(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        stem_maps, maps, class_token = self.backbone.encode(x)
+        tokens = [norm(maps[tap]).flatten(1, -2) for tap, norm in zip(self.taps, self.norms, strict=True)]
+        if self.pool == "mean_max":
+            tokens += [features.flatten(1, -2) for features in stem_maps[-1:]]
+            pooled = torch.cat([part for t in tokens for part in (t.mean(1), t.amax(1))], dim=1)
+        else:
+            pooled = class_token if class_token is not None else tokens[0].mean(1)
+        logits = self.head(pooled)
+        return logits.tanh() if self.tanh else logits

@@ -1,0 +1,47 @@
+"""Several networks, or several views of the input, as one network."""
+
+import copy
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def mean_logits(logits: Sequence[Tensor], sigmoid: bool) -> Tensor:
+    """Logits whose softmax, or sigmoid, is the mean of the inputs' probabilities."""
+    stacked = torch.stack(list(logits)).float()
+    if sigmoid:
+        return F.logsigmoid(stacked).logsumexp(0) - F.logsigmoid(-stacked).logsumexp(0)
+    return stacked.log_softmax(2).logsumexp(0) - math.log(len(logits))
+
+
+class Ensemble(nn.Module):
+    """`members` copies of a network, each with its own weights, whose probabilities are averaged."""
+
+    def __init__(self, network: nn.Module, members: int, sigmoid: bool = False) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(copy.deepcopy(network) for _ in range(members))
+        self.sigmoid = sigmoid
+
+    def forward(self, x: Tensor) -> Tensor:
+        return mean_logits([member(x) for member in self.members], self.sigmoid)
+
+
+class FlipAverage(nn.Module):
+    """Averages a network's probabilities over every combination of flips along the spatial `axes`."""
+
+    def __init__(self, network: nn.Module, axes: Sequence[int], sigmoid: bool = False) -> None:
+        super().__init__()
+        self.network, self.sigmoid = network, sigmoid
+        dims = [axis + 2 for axis in axes]
+        self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        views = []
+        for flip in self.flips:
+            logits = self.network(x.flip(flip))
+            views.append(logits.flip(flip) if logits.ndim == x.ndim else logits)
+        return mean_logits(views, self.sigmoid)

@@ -1,0 +1,39 @@
+"""Per-axis sizes and strides."""
+
+from collections.abc import Iterable, Sequence
+
+from medvit.errors import MedvitError
+
+Size = tuple[int, ...]
+PerAxis = int | Sequence[int]
+
+
+def per_axis(value: PerAxis, dims: int, name: str) -> Size:
+    sizes = tuple(value) if isinstance(value, Sequence) else (value,) * dims
+    if len(sizes) != dims or not all(isinstance(size, int) and size >= 1 for size in sizes):
+        raise MedvitError(f"{name} is {value!r}. Give one whole number of at least 1, or {dims} of them.")
+    return sizes
+
+
+def shrink(grid: Sequence[int], stride: Sequence[int]) -> Size:
+    """The grid after a padded convolution with this stride."""
+    return tuple(-(-size // step) for size, step in zip(grid, stride, strict=True))
+
+
+def product(strides: Iterable[Sequence[int]], dims: int) -> Size:
+    total = (1,) * dims
+    for stride in strides:
+        total = tuple(a * b for a, b in zip(total, stride, strict=True))
+    return total
+
+
+def halvings(img_size: Sequence[int], spacing: Sequence[float], count: int) -> list[Size]:
+    """Strides for `count` halvings. A thick axis waits until the others catch up, and none falls below 2."""
+    grid, step = tuple(img_size), list(spacing)
+    strides = []
+    for _ in range(count):
+        finest = min((mm for mm, size in zip(step, grid, strict=True) if size >= 4), default=0.0)
+        stride = tuple(2 if size >= 4 and mm < 2 * finest else 1 for mm, size in zip(step, grid, strict=True))
+        grid, step = shrink(grid, stride), [mm * s for mm, s in zip(step, stride, strict=True)]
+        strides.append(stride)
+    return strides

@@ -1,0 +1,143 @@
+"""Layers that both backbones use. Maps are channels-last: (batch, *grid, channels)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from medvit.errors import MedvitError, check_choice
+from medvit.networks import ops
+from medvit.networks.grids import Size
+from medvit.networks.position import Rotation, rotate
+
+
+def check_rates(**rates: float) -> None:
+    for name, rate in rates.items():
+        if not 0 <= rate <= 1:
+            raise MedvitError(f"{name} is {rate}. Give a probability from 0 to 1.")
+
+
+def init_linear(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+
+class ConvNorm(nn.Module):
+    """Convolution with kernel 3, a norm, and optionally an activation."""
+
+    def __init__(
+        self, in_width: int, width: int, stride: Size, norm: str = "batch", activation: str | None = "relu"
+    ) -> None:
+        super().__init__()
+        check_choice("norm", norm, ["batch", "instance"])
+        volumetric = len(stride) == 3
+        conv: type[nn.Module] = nn.Conv3d if volumetric else nn.Conv2d
+        batch_norm = nn.BatchNorm3d if volumetric else nn.BatchNorm2d
+        self.conv = conv(in_width, width, 3, stride, 1)
+        # A single input channel has no layout of its own, so the weight's decides which kernel runs.
+        self.conv.to(memory_format=torch.channels_last_3d if volumetric else torch.channels_last)  # type: ignore[call-overload]
+        self.norm = batch_norm(width) if norm == "batch" else nn.GroupNorm(width, width)
+        self.activation = {None: nn.Identity(), "relu": nn.ReLU(inplace=True), "gelu": nn.GELU()}[activation]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.channels_last(self.activation(self.norm(self.conv(ops.channels_first(x)))))
+
+
+class ConvStem(nn.Module):
+    """A stack of convolutions. One that keeps its input's shape is residual."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        widths: Sequence[int],
+        strides: Sequence[Size],
+        norm: str = "batch",
+        activation: str = "relu",
+        activate_last: bool = True,
+    ) -> None:
+        super().__init__()
+        if len(widths) != len(strides):
+            raise MedvitError(f"stem_widths has {len(widths)} entries and stem_strides {len(strides)}. Match them.")
+        check_choice("stem_activation", activation, ["relu", "gelu"])
+        self.widths, self.strides = list(widths), list(strides)
+        inputs = [in_channels, *widths]
+        self.residual = [i > 0 and inputs[i] == widths[i] and max(strides[i]) == 1 for i in range(len(widths))]
+        self.layers = nn.ModuleList(
+            ConvNorm(inputs[i], width, strides[i], norm, activation if activate_last or i < len(widths) - 1 else None)
+            for i, width in enumerate(widths)
+        )
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """Every layer's map."""
+        maps = []
+        for layer, residual in zip(self.layers, self.residual, strict=True):
+            x = x + layer(x) if residual else layer(x)
+            maps.append(x)
+        return maps
+
+
+def attend(qkv: Tensor, heads: int, dropout: float = 0.0, rotation: Rotation | None = None) -> Tensor:
+    """Self-attention: (batch, tokens, 3 × width) to (batch, tokens, width)."""
+    q, k, v = split_heads(qkv, heads, rotation)
+    mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+    return rearrange(mixed, "batch head token d -> batch token (head d)")
+
+
+def split_heads(qkv: Tensor, heads: int, rotation: Rotation | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = rearrange(qkv, "batch token (part head d) -> part batch head token d", part=3, head=heads).unbind()
+    return (q, k, v) if rotation is None else (rotate(q, rotation), rotate(k, rotation), v)
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.fc2(self.dropout(F.gelu(self.fc1(x)))))
+
+
+class Block(nn.Module):
+    """Pre-norm block: `x + mixer(norm(x))`, then `x + mlp(norm(x))`, with LayerScale and drop path."""
+
+    def __init__(
+        self,
+        width: int,
+        mixer: nn.Module,
+        mlp_width: int,
+        norm_eps: float,
+        layer_scale: float | None,
+        drop_path: float,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width, eps=norm_eps)
+        self.mixer = mixer
+        self.norm2 = nn.LayerNorm(width, eps=norm_eps)
+        self.mlp = Mlp(width, mlp_width, dropout)
+        self.scale1 = None if layer_scale is None else nn.Parameter(torch.full((width,), float(layer_scale)))
+        self.scale2 = None if layer_scale is None else nn.Parameter(torch.full((width,), float(layer_scale)))
+        self.drop_path = drop_path
+        self.recompute = False
+
+    def forward(self, x: Tensor, *context: Rotation | None) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._branches, x, *context, use_reentrant=False)
+        return self._branches(x, *context)
+
+    def _branches(self, x: Tensor, *context: Rotation | None) -> Tensor:
+        x = self._add(x, self.mixer(self.norm1(x), *context), self.scale1)
+        return self._add(x, self.mlp(self.norm2(x)), self.scale2)
+
+    def _add(self, x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+        if self.training and self.drop_path > 0:
+            kept = F.dropout(x.new_ones(x.shape[0], *[1] * (x.ndim - 1)), self.drop_path)
+            scale = kept if scale is None else kept * scale
+        return x + branch if scale is None else torch.addcmul(x, branch, scale)

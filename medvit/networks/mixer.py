@@ -1,0 +1,112 @@
+"""The Inception mixer (Si et al. 2022, section 3.2). Maps are channels-last: (batch, *grid, channels)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from medvit.errors import MedvitError, check_choice
+from medvit.networks import ops
+from medvit.networks.grids import Size, shrink
+from medvit.networks.layers import attend
+
+PATHS = ("conv", "maxpool", "attention")
+
+
+class Depthwise(nn.Module):
+    """Bias-free depthwise convolution with kernel 3."""
+
+    def __init__(self, width: int, dims: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(width, 1, *[3] * dims), a=5**0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.depthwise_conv(x, self.weight)
+
+
+class ConvPath(nn.Module):
+    def __init__(self, width: int, dims: int) -> None:
+        super().__init__()
+        self.pointwise = nn.Linear(width, 2 * width, bias=False)
+        self.depthwise = Depthwise(2 * width, dims)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(self.depthwise(self.pointwise(x)))
+
+
+class MaxPoolPath(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.pointwise = nn.Linear(width, 2 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(self.pointwise(ops.max_pool(x)))
+
+
+class AttentionPath(nn.Module):
+    """Pool, attend without an output projection, and enlarge again."""
+
+    def __init__(self, width: int, heads: int, pool: Size, downsample: str, upsample: str) -> None:
+        super().__init__()
+        check_choice("downsample", downsample, ["average", "max", "conv"])
+        check_choice("upsample", upsample, ["nearest", "linear", "deconv"])
+        self.heads, self.pool, self.downsample, self.upsample = heads, pool, downsample, upsample
+        self.pooled = max(pool) > 1
+        conv, deconv = (nn.Conv3d, nn.ConvTranspose3d) if len(pool) == 3 else (nn.Conv2d, nn.ConvTranspose2d)
+        self.down = conv(width, width, 3, pool, 1, groups=width) if self.pooled and downsample == "conv" else None  # type: ignore[arg-type]
+        self.qkv = nn.Linear(width, 3 * width)
+        self.up = deconv(width, width, pool, pool, groups=width) if self.pooled and upsample == "deconv" else None  # type: ignore[arg-type]
+
+    def forward(self, x: Tensor) -> Tensor:
+        grid = x.shape[1:-1]
+        if self.down is not None:
+            x = ops.channels_last(self.down(ops.channels_first(x)))
+        elif self.pooled:
+            x = ops.max_pool(x, self.pool) if self.downsample == "max" else ops.average_pool(x, self.pool)
+        x = attend(self.qkv(x.flatten(1, -2)), self.heads).unflatten(1, shrink(grid, self.pool))
+        if self.up is not None:
+            return ops.trim(ops.channels_last(self.up(ops.channels_first(x))), grid)
+        return ops.upsample(x, self.pool, grid, self.upsample)
+
+
+class InceptionMixer(nn.Module):
+    """Splits the channels between two high-frequency paths and attention, then fuses them.
+
+    Attention takes `heads × head_dim` channels. The channels of a path that is off go to those that remain.
+    """
+
+    def __init__(
+        self, width: int, heads: int, head_dim: int, pool: Size, paths: Sequence[str], downsample: str, upsample: str
+    ) -> None:
+        super().__init__()
+        for path in paths:
+            check_choice("paths", path, PATHS)
+        if not paths:
+            raise MedvitError(f"paths is empty. Keep at least one of {', '.join(PATHS)}.")
+        high_paths = [path for path in PATHS[:2] if path in paths]
+        if not high_paths:
+            heads = max(width // head_dim, 1)
+        low = 0 if "attention" not in paths else heads * head_dim if high_paths else width
+        high = width - low
+        if (high_paths and (high < len(high_paths) or high % len(high_paths))) or heads < 1 or low % heads:
+            raise MedvitError(
+                f"A width of {width} cannot be shared between {heads} heads of {head_dim} and the other paths. "
+                "Change widths, heads or head_dim."
+            )
+        self.shares = [high // len(high_paths) for _ in high_paths] + ([low] if low else [])
+        self.paths = nn.ModuleDict()
+        for path in high_paths:
+            self.paths[path] = ConvPath(self.shares[0], len(pool)) if path == "conv" else MaxPoolPath(self.shares[0])
+        if low:
+            self.paths["attention"] = AttentionPath(low, heads, pool, downsample, upsample)
+        self.fuse = Depthwise(2 * high + low, len(pool))
+        self.proj = nn.Linear(2 * high + low, width)
+        self.identity: Tensor
+        self.register_buffer("identity", F.pad(torch.ones([1] * len(pool)), [1, 1] * len(pool)), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = x.split(self.shares, dim=-1)
+        y = torch.cat([path(part) for path, part in zip(self.paths.values(), parts, strict=True)], dim=-1)
+        # y + fuse(y) as one convolution, which saves a pass over the widest map.
+        return self.proj(ops.depthwise_conv(y, self.fuse.weight + self.identity))

@@ -1,0 +1,89 @@
+"""The named models: their arguments, and the training settings that suit them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+TASKS = ("segmentation", "classification")
+
+
+@dataclass(frozen=True)
+class Preset:
+    family: str
+    args: dict[str, Any] = field(default_factory=dict)
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.05
+    optimizer_type: str = "adamw"
+    tasks: tuple[str, ...] = TASKS
+    size_multiple: int = 8
+    head_args: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # If set, a classifier's stem strides earlier on large inputs, until its output is at most this long.
+    max_stem_grid: int | None = None
+
+
+def _vit(width: int, depth: int, heads: int, learning_rate: float) -> Preset:
+    args = {"width": width, "depth": depth, "heads": heads, "mlp_width": 4 * width, "patch_size": 16}
+    return Preset("vit", args, learning_rate, head_args={"classification": {"pool": "cls"}})
+
+
+def _iformer(depths: list[int], widths: list[int], heads: list[int], learning_rate: float) -> Preset:
+    return Preset("iformer", {"depths": depths, "widths": widths, "heads": heads}, learning_rate)
+
+
+_SEGMENTATION, _CLASSIFICATION = TASKS[:1], TASKS[1:]
+_GENTLE_STEM = {"stem_widths": [16, 32, 32, 64], "stem_strides": [1, 2, 1, 2]}
+_SMALL_FINDINGS = {"classification": {"pool": "mean_max"}}
+
+PRESETS: dict[str, Preset] = {
+    "iformer_tiny": Preset(
+        "iformer",
+        {
+            **_GENTLE_STEM,
+            "stem_activation": "relu",
+            "depths": [1, 2, 1, 1],
+            "widths": [64, 96, 128, 128],
+            "heads": [1, 3, 3, 6, 7],
+            "head_dim": 16,
+            "mlp_ratio": 3,
+            "layer_scale": None,
+        },
+        learning_rate=3e-3,
+        optimizer_type="muon",
+        head_args=_SMALL_FINDINGS,
+        max_stem_grid=16,
+    ),
+    "iformer_small": _iformer(
+        [3, 3, 9, 3], [96, 192, 320, 384], [1] * 3 + [3] * 3 + [7] * 4 + [9] * 5 + [11] * 3, 1e-3
+    ),
+    "iformer_base": _iformer(
+        [4, 6, 14, 6], [96, 192, 384, 512], [1] * 4 + [3] * 6 + [8] * 7 + [10] * 7 + [15] * 6, 7e-4
+    ),
+    "iformer_large": _iformer(
+        [4, 6, 18, 8], [96, 192, 448, 640], [1] * 4 + [3] * 6 + [10] * 9 + [12] * 9 + [19] * 8, 5e-4
+    ),
+    "vit_tiny": Preset(
+        "vit",
+        {
+            **_GENTLE_STEM,
+            "embedding": "stem",
+            "width": 192,
+            "depth": 3,
+            "heads": 3,
+            "mlp_width": 768,
+            "patch_size": 8,
+            "position": "both",
+        },
+        learning_rate=3e-3,
+        optimizer_type="muon",
+        head_args=_SMALL_FINDINGS,
+        max_stem_grid=16,
+    ),
+    "vit_small": _vit(384, 12, 6, 5e-4),
+    "vit_base": _vit(768, 12, 12, 3e-4),
+    "vit_large": _vit(1024, 24, 16, 2e-4),
+    "unetr": Preset("monai", learning_rate=3e-4, tasks=_SEGMENTATION, size_multiple=16),
+    "swinunetr": Preset("monai", {"feature_size": 48}, 4e-4, tasks=_SEGMENTATION, size_multiple=32),
+    "dynunet": Preset("monai", {"filters": [32, 64, 128, 256, 320]}, tasks=_SEGMENTATION, size_multiple=16),
+    "segresnet": Preset("monai", {"init_filters": 16}, tasks=_SEGMENTATION),
+    "densenet121": Preset("monai", learning_rate=3e-4, tasks=_CLASSIFICATION, size_multiple=32),
+    "resnet18": Preset("monai", learning_rate=3e-4, tasks=_CLASSIFICATION),
+}

@@ -1,0 +1,105 @@
+"""A backbone with a light convolutional decoder."""
+
+import math
+
+from torch import Tensor, nn
+
+from medvit.networks import ops
+from medvit.networks.backbone import Backbone, Level
+from medvit.networks.grids import Size, product, shrink
+from medvit.networks.layers import ConvNorm, ConvStem
+
+MAX_WIDTH = 128
+HIDDEN_STATES = 4  # how many of a ViT's blocks feed the decoder, evenly spaced, as in UNETR
+
+
+class Merge(nn.Module):
+    """Adds the enlarged coarser map to the skips of one resolution, and convolves the sum."""
+
+    def __init__(self, coarse: Level | None, skips: list[Level], width: int, norm: str) -> None:
+        super().__init__()
+        stride = skips[0].stride
+        self.factors = shrink(coarse.stride if coarse else stride, stride)
+        # A transposed convolution whose kernel is its stride, run as a linear layer.
+        self.up = nn.Linear(coarse.width, width * math.prod(self.factors)) if coarse else None
+        self.skips = nn.ModuleList(
+            nn.Identity() if skip.width == width else nn.Linear(skip.width, width) for skip in skips
+        )
+        self.conv = ConvNorm(width, width, (1,) * len(stride), norm) if coarse else nn.Identity()
+
+    def forward(self, coarse: Tensor | None, skips: list[Tensor]) -> Tensor:
+        x = self.skips[0](skips[0])
+        for i in range(1, len(skips)):
+            x = x + self.skips[i](skips[i])
+        if self.up is not None:
+            x = x + ops.trim(_unshuffle(self.up(coarse), self.factors), x.shape[1:-1])
+        return self.conv(x)
+
+
+def _unshuffle(x: Tensor, factors: Size) -> Tensor:
+    """(batch, *grid, factors × width) to (batch, *(grid × factors), width)."""
+    dims, grid = len(factors), x.shape[1:-1]
+    interleaved = [axis for i in range(1, dims + 1) for axis in (i, dims + i)]
+    x = x.unflatten(-1, (*factors, -1)).permute(0, *interleaved, 2 * dims + 1)
+    return x.reshape(x.shape[0], *product([grid, factors], dims), x.shape[-1])
+
+
+class Segmenter(nn.Module):
+    """(batch, channels, *size) to logits, (batch, classes, *size).
+
+    The decoder climbs from the coarsest map to the voxel grid with additive skips. Resolutions finer than the
+    backbone's first map come from a short convolutional branch on the image.
+
+    Args:
+        decoder_width: channels at full resolution. They double at each coarser one.
+    """
+
+    def __init__(
+        self, backbone: Backbone, in_channels: int, num_classes: int, decoder_width: int = 16, norm: str = "batch"
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        finest = [*backbone.stem_levels, *backbone.levels][0].stride
+        steps = _steps_below(finest)
+        widths = [min(decoder_width * 2**i, MAX_WIDTH) for i in range(len(steps))]
+        self.detail = ConvStem(in_channels, widths, steps, norm)
+        detail = [Level(width, product(steps[: i + 1], len(finest))) for i, width in enumerate(widths)]
+
+        levels = [*detail, *backbone.stem_levels, *backbone.levels]
+        first_block = len(levels) - len(backbone.levels)
+        by_stride: dict[Size, list[int]] = {}
+        for i, level in enumerate(levels):
+            by_stride.setdefault(level.stride, []).append(i)
+        self.taps = []
+        self.decoder = nn.ModuleList()
+        coarse = None
+        for rank, (stride, found) in reversed(list(enumerate(by_stride.items()))):
+            blocks = [i for i in found if i >= first_block]
+            taps = blocks[:: -math.ceil(len(blocks) / HIDDEN_STATES)] if blocks else found[-1:]
+            width = min(decoder_width * 2**rank, max(MAX_WIDTH, 4 * decoder_width))
+            self.taps.append(taps)
+            self.decoder.append(Merge(coarse, [levels[i] for i in taps], width, norm))
+            coarse = Level(width, stride)
+        self.head = nn.Linear(decoder_width, num_classes)
+
+    def forward_features(self, x: Tensor) -> list[Tensor]:
+        return self.backbone.forward_features(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        stem_maps, blocks, _ = self.backbone.encode(x)
+        maps = [*self.detail(ops.channels_last(x)), *stem_maps, *blocks]
+        decoded = None
+        for merge, taps in zip(self.decoder, self.taps, strict=True):
+            decoded = merge(decoded, [maps[i] for i in taps])
+        return ops.channels_first(self.head(decoded))
+
+
+def _steps_below(stride: Size) -> list[Size]:
+    """Strides of the convolutions that make every resolution from the voxel grid to just short of `stride`."""
+    steps: list[Size] = []
+    step, left = (1,) * len(stride), stride
+    while max(left) > 1:
+        steps.append(step)
+        step = tuple(2 if size % 2 == 0 and 2 * size > max(left) else 1 for size in left)
+        left = shrink(left, step if max(step) > 1 else left)
+    return steps

@@ -1,0 +1,176 @@
+"""The Vision Transformer (Dosovitskiy et al. 2021) in 2D and 3D."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from medvit.errors import MedvitError, check_choice
+from medvit.networks import ops
+from medvit.networks.backbone import Backbone, Level
+from medvit.networks.grids import PerAxis, Size, per_axis, product, shrink
+from medvit.networks.layers import Block, ConvStem, attend, check_rates, init_linear
+from medvit.networks.position import LearnedPosition, Rotation, rotary_angles
+
+
+class PatchEmbedding(nn.Module):
+    """(batch, *size, channels) to (batch, *grid, width), by a strided convolution or a linear layer."""
+
+    def __init__(self, in_channels: int, width: int, patch: Size, perceptron: bool) -> None:
+        super().__init__()
+        self.patch, self.perceptron = patch, perceptron
+        conv: type[nn.Module] = nn.Conv3d if len(patch) == 3 else nn.Conv2d
+        self.proj = (
+            nn.Linear(in_channels * math.prod(patch), width) if perceptron else conv(in_channels, width, patch, patch)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Patches do not overlap, so the convolution is a matrix product too, and runs faster as one.
+        weight = self.proj.get_parameter("weight")
+        weight = weight if self.perceptron else ops.channels_last(weight).flatten(1)
+        sizes = dict(zip("ijk", self.patch, strict=False))
+        pattern = "b (x i) (y j) (z k) c -> b x y z (i j k c)" if x.ndim == 5 else "b (x i) (y j) c -> b x y (i j c)"
+        return nn.functional.linear(rearrange(x, pattern, **sizes), weight, self.proj.get_parameter("bias"))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, head_dim: int, qkv_bias: bool, dropout: float, project: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * heads * head_dim, bias=qkv_bias)
+        self.proj = nn.Linear(heads * head_dim, width) if project else nn.Identity()
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, rotation: Rotation | None) -> Tensor:
+        mixed = attend(self.qkv(x), self.heads, self.dropout.p if self.training else 0.0, rotation)
+        return self.dropout(self.proj(mixed))
+
+
+class ClassToken(nn.Module):
+    """Prepends a learned token. It has no position entry: a checkpoint's entry is added into the token."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.token.expand(x.shape[0], -1, -1).to(x.dtype), x], dim=1)
+
+
+class ViT(Backbone):
+    """Patches, positions and a stack of attention blocks.
+
+    Args:
+        embedding: `conv`, `perceptron`, or `stem`, which puts residual convolutions before the patch projection.
+        patch_size: voxels per token, the stem's strides included.
+        position: `learned`, `rotary` or `both`.
+        dropout: in the blocks. `embedding_dropout` follows the positions.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        img_size: Sequence[int],
+        width: int,
+        depth: int,
+        heads: int,
+        mlp_width: int,
+        patch_size: PerAxis = 16,
+        head_dim: int | None = None,
+        embedding: str = "conv",
+        stem_widths: Sequence[int] = (16, 32, 32, 64),
+        stem_strides: Sequence[PerAxis] = (1, 2, 1, 2),
+        norm: str = "batch",
+        position: str = "learned",
+        class_token: bool = True,
+        qkv_bias: bool = True,
+        dropout: float = 0.0,
+        embedding_dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float | None = None,
+        norm_eps: float = 1e-5,
+    ) -> None:
+        super().__init__()
+        check_choice("embedding", embedding, ["conv", "perceptron", "stem"])
+        check_choice("position", position, ["learned", "rotary", "both"])
+        check_rates(dropout=dropout, embedding_dropout=embedding_dropout, drop_path=drop_path)
+        if min(width, depth, heads, mlp_width) < 1:
+            raise MedvitError("width, depth, heads and mlp_width must each be at least 1.")
+        if head_dim is None and width % heads:
+            raise MedvitError(f"{heads} heads do not divide a width of {width}. Change one, or give head_dim.")
+        dims = len(img_size)
+        self.head_dim = head_dim or width // heads
+        self.rotary = position != "learned"
+        if self.rotary and (self.head_dim % 2 or self.head_dim < 2 * dims):
+            raise MedvitError(f"Rotary positions need an even head_dim of at least {2 * dims}, not {self.head_dim}.")
+        self.patch_size = per_axis(patch_size, dims, "patch_size")
+        self._check_size(img_size)
+
+        self.stem: ConvStem | None = None
+        self.stem_levels = []
+        projected = self.patch_size
+        if embedding == "stem":
+            steps = [per_axis(stride, dims, "stem_strides") for stride in stem_strides]
+            self.stem = ConvStem(in_channels, stem_widths, steps, norm)
+            self.stem_levels = [Level(size, product(steps[: i + 1], dims)) for i, size in enumerate(stem_widths)]
+            in_channels, stride = stem_widths[-1], self.stem_levels[-1].stride
+            if any(size % step for size, step in zip(self.patch_size, stride, strict=True)):
+                raise MedvitError(f"patch_size {self.patch_size} must be a multiple of the stem's stride, {stride}.")
+            projected = shrink(self.patch_size, stride)
+        self.patches = PatchEmbedding(in_channels, width, projected, embedding == "perceptron")
+        grid = shrink(img_size, self.patch_size)
+        self.position = nn.Identity() if position == "rotary" else LearnedPosition(grid, width)
+        self.dropout = nn.Dropout(embedding_dropout)
+        self.class_token = ClassToken(width) if class_token else nn.Identity()
+        self.prefix = int(class_token)
+
+        project = not (heads == 1 and self.head_dim == width)
+        self.blocks = nn.ModuleList()
+        for rate in torch.linspace(0, drop_path, depth, device="cpu").tolist():
+            attention = Attention(width, heads, self.head_dim, qkv_bias, dropout, project)
+            self.blocks.append(Block(width, attention, mlp_width, norm_eps, layer_scale, rate, dropout))
+        self.norm = nn.LayerNorm(width, eps=norm_eps)
+        self.levels = [Level(width, self.patch_size)] * depth
+        self.apply(init_linear)
+
+    def _check_size(self, size: Sequence[int]) -> None:
+        if any(length < patch for length, patch in zip(size, self.patch_size, strict=True)):
+            raise MedvitError(f"patch_size {self.patch_size} is larger than the image, {tuple(size)}. Lower it.")
+        if any(length % patch for length, patch in zip(size, self.patch_size, strict=True)):
+            nearest = [n * patch for n, patch in zip(shrink(size, self.patch_size), self.patch_size, strict=True)]
+            raise MedvitError(
+                f"An image of {tuple(size)} does not divide into patches of {self.patch_size}. "
+                f"Use roi_size {nearest}, or another patch_size."
+            )
+
+    def _run(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        self._check_size(x.shape[2:])
+        x = ops.channels_last(x)
+        stem_maps = [] if self.stem is None else self.stem(x)
+        x = self.patches(stem_maps[-1] if stem_maps else x)
+        rotation = rotary_angles(x.shape[1:-1], self.head_dim, self.prefix, x.device) if self.rotary else None
+        x = self.class_token(self.dropout(self.position(x)).flatten(1, -2))
+        hidden = []
+        for block in self.blocks:
+            x = block(x, rotation)
+            hidden.append(x)
+        return stem_maps, hidden
+
+    def hidden_states(self, x: Tensor) -> list[Tensor]:
+        """Every block's output before the final norm, (batch, tokens, width), with any class token first."""
+        return self._run(x)[1]
+
+    def encode(self, x: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        stem_maps, hidden = self._run(x)
+        hidden[-1] = self.norm(hidden[-1])
+        grid = shrink(x.shape[2:], self.patch_size)
+        maps = [tokens[:, self.prefix :].unflatten(1, grid) for tokens in hidden]
+        return stem_maps, maps, hidden[-1][:, 0] if self.prefix else None
+
+    def layer_groups(self) -> list[list[nn.Module]]:
+        embedding = [part for part in (self.stem, self.patches, self.position, self.class_token) if part is not None]
+        groups: list[list[nn.Module]] = [embedding, *([block] for block in self.blocks)]
+        groups[-1].append(self.norm)
+        return groups
