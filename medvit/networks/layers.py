@@ -27,6 +27,11 @@ def init_linear(module: nn.Module) -> None:
             nn.init.zeros_(module.bias)
 
 
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+
 class ConvNorm(nn.Module):
     """Convolution with kernel 3, a norm, and optionally an activation."""
 
@@ -36,16 +41,17 @@ class ConvNorm(nn.Module):
         super().__init__()
         check_choice("norm", norm, ["batch", "instance"])
         volumetric = len(stride) == 3
-        conv: type[nn.Module] = nn.Conv3d if volumetric else nn.Conv2d
+        conv: type[nn.Conv3d | nn.Conv2d] = nn.Conv3d if volumetric else nn.Conv2d
         batch_norm = nn.BatchNorm3d if volumetric else nn.BatchNorm2d
-        self.conv = conv(in_width, width, 3, stride, 1)
-        # A single input channel has no layout of its own, so the weight's decides which kernel runs.
+        self.conv = conv(in_width, width, 3, stride, 1)  # type: ignore[arg-type]
+        # Stored in the maps' layout, so that no step has to reorder it.
         self.conv.to(memory_format=torch.channels_last_3d if volumetric else torch.channels_last)  # type: ignore[call-overload]
         self.norm = batch_norm(width) if norm == "batch" else nn.GroupNorm(width, width)
         self.activation = {None: nn.Identity(), "relu": nn.ReLU(inplace=True), "gelu": nn.GELU()}[activation]
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.channels_last(self.activation(self.norm(self.conv(ops.channels_first(x)))))
+        x = ops.conv(x, self.conv.weight, self.conv.bias, self.conv.stride)
+        return ops.channels_last(self.activation(self.norm(ops.channels_first(x))))
 
 
 class ConvStem(nn.Module):
@@ -96,8 +102,8 @@ def split_heads(qkv: Tensor, heads: int, rotation: Rotation | None = None) -> tu
 class Mlp(nn.Module):
     def __init__(self, width: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
-        self.fc2 = nn.Linear(hidden, width)
+        self.fc1 = Linear(width, hidden)
+        self.fc2 = Linear(hidden, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from medvit.errors import MedvitError, check_choice
 from medvit.networks import ops
 from medvit.networks.grids import Size, shrink
-from medvit.networks.layers import attend
+from medvit.networks.layers import Linear, attend
 
 PATHS = ("conv", "maxpool", "attention")
 
@@ -28,7 +28,7 @@ class Depthwise(nn.Module):
 class ConvPath(nn.Module):
     def __init__(self, width: int, dims: int) -> None:
         super().__init__()
-        self.pointwise = nn.Linear(width, 2 * width, bias=False)
+        self.pointwise = Linear(width, 2 * width, bias=False)
         self.depthwise = Depthwise(2 * width, dims)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class ConvPath(nn.Module):
 class MaxPoolPath(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.pointwise = nn.Linear(width, 2 * width)
+        self.pointwise = Linear(width, 2 * width)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(self.pointwise(ops.max_pool(x)))
@@ -55,7 +55,7 @@ class AttentionPath(nn.Module):
         self.pooled = max(pool) > 1
         conv, deconv = (nn.Conv3d, nn.ConvTranspose3d) if len(pool) == 3 else (nn.Conv2d, nn.ConvTranspose2d)
         self.down = conv(width, width, 3, pool, 1, groups=width) if self.pooled and downsample == "conv" else None  # type: ignore[arg-type]
-        self.qkv = nn.Linear(width, 3 * width)
+        self.qkv = Linear(width, 3 * width)
         self.up = deconv(width, width, pool, pool, groups=width) if self.pooled and upsample == "deconv" else None  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class InceptionMixer(nn.Module):
         if low:
             self.paths["attention"] = AttentionPath(low, heads, pool, downsample, upsample)
         self.fuse = Depthwise(2 * high + low, len(pool))
-        self.proj = nn.Linear(2 * high + low, width)
+        self.proj = Linear(2 * high + low, width)
         self.identity: Tensor
         self.register_buffer("identity", F.pad(torch.ones([1] * len(pool)), [1, 1] * len(pool)), persistent=False)
 

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing of channels-last maps, shaped (batch, *grid, channels), in 2D and 3D."""
+"""Products, convolution, pooling and resizing of channels-last maps, (batch, *grid, channels), in 2D and 3D."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
+MIN_MULTIPLY_ADDS = 2**23
+ONEDNN_THRESHOLD = 20480  # torch uses oneDNN for a lone volume only if channels × depth × height is larger
+MAX_FOLDED_SAMPLE = 2**19  # elements; a larger sample is cheaper to visit alone than to copy
 
 
 def channels_first(x: Tensor) -> Tensor:
@@ -17,10 +23,61 @@ def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, *range(2, x.ndim), 1)
 
 
+def _eager_cpu_float32(x: Tensor) -> bool:
+    """Whether torch might pass oneDNN over for a slower kernel. Exported and compiled graphs keep plain operators."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return _X86_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by the fastest route for the device."""
+    if _eager_cpu_float32(x):
+        rows = x.numel() // x.shape[-1]
+        if rows >= MIN_ROWS and rows * weight.numel() >= MIN_MULTIPLY_ADDS:
+            return pointwise_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def pointwise_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` as a 1×1 convolution, which runs in oneDNN: on AMD processors, twice as fast as MKL's product."""
+    rows = channels_first(x.contiguous().view(1, -1, 1, x.shape[-1]))
+    y = F.conv2d(rows, weight[:, :, None, None], bias)
+    return channels_last(y).reshape(*x.shape[:-1], -1)
+
+
+def plain_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+    """Convolution with kernel 3 and padding 1."""
+    convolve = F.conv3d if x.ndim == 5 else F.conv2d
+    return channels_last(convolve(channels_first(x), weight, bias, tuple(stride), 1))
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+    """`plain_conv`, by the fastest route for the device."""
+    if x.shape[-1] == 1:
+        # torch reads the layout from the strides. A lone channel's is arbitrary, and must be 1 to mean channels-last.
+        x = x.squeeze(-1).contiguous().unsqueeze(-1)
+    if x.ndim == 5 and _eager_cpu_float32(x) and x.shape[0] == 1 and x[0, :, :, 0].numel() <= ONEDNN_THRESHOLD:
+        return halved_conv(x, weight, bias, stride)
+    return plain_conv(x, weight, bias, stride)
+
+
+def halved_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+    """3D `plain_conv` of one volume as a batch of its two halves, since torch keeps some lone volumes from oneDNN."""
+    depth = -(-x.shape[1] // stride[0])
+    step = -(-depth // 2) * stride[0]
+    padded = F.pad(x, (0, 0, 0, 0, 0, 0, 1, 2 * step + 1 - x.shape[1]))
+    length = step - stride[0] + 3
+    halves = torch.cat([padded[:, :length], padded[:, step : step + length]])
+    y = channels_last(F.conv3d(channels_first(halves), weight, bias, tuple(stride), (0, 1, 1)))
+    y = y.reshape(1, -1, *y.shape[2:])
+    return trim(y, (depth, *y.shape[2:4]))
+
+
 def plain_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
     """Depthwise convolution with kernel 3 and padding 1. `weight` is (channels, 1, 3, 3[, 3])."""
-    conv = F.conv3d if x.ndim == 5 else F.conv2d
-    return channels_last(conv(channels_first(x), weight, padding=1, groups=x.shape[-1]))
+    convolve = F.conv3d if x.ndim == 5 else F.conv2d
+    return channels_last(convolve(channels_first(x), weight, padding=1, groups=x.shape[-1]))
 
 
 def depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -56,6 +113,8 @@ class _FoldedDepthwise(torch.autograd.Function):
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     """One 2D weight gradient per depth offset of the kernel, with depth folded into the batch."""
+    if len(x) > 1 and x[0].numel() > MAX_FOLDED_SAMPLE:
+        return torch.stack(list(map(_weight_gradient, x.split(1), grad.split(1)))).sum(0)
     channels = x.shape[-1]
 
     def plane(inputs: Tensor, grads: Tensor) -> Tensor:

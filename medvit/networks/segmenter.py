@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from medvit.networks import ops
 from medvit.networks.backbone import Backbone, Level
 from medvit.networks.grids import Size, product, shrink
-from medvit.networks.layers import ConvNorm, ConvStem
+from medvit.networks.layers import ConvNorm, ConvStem, Linear
 
 MAX_WIDTH = 128
 HIDDEN_STATES = 4  # how many of a ViT's blocks feed the decoder, evenly spaced, as in UNETR
@@ -21,9 +21,9 @@ class Merge(nn.Module):
         stride = skips[0].stride
         self.factors = shrink(coarse.stride if coarse else stride, stride)
         # A transposed convolution whose kernel is its stride, run as a linear layer.
-        self.up = nn.Linear(coarse.width, width * math.prod(self.factors)) if coarse else None
+        self.up = Linear(coarse.width, width * math.prod(self.factors)) if coarse else None
         self.skips = nn.ModuleList(
-            nn.Identity() if skip.width == width else nn.Linear(skip.width, width) for skip in skips
+            nn.Identity() if skip.width == width else Linear(skip.width, width) for skip in skips
         )
         self.conv = ConvNorm(width, width, (1,) * len(stride), norm) if coarse else nn.Identity()
 
@@ -80,7 +80,7 @@ class Segmenter(nn.Module):
             self.taps.append(taps)
             self.decoder.append(Merge(coarse, [levels[i] for i in taps], width, norm))
             coarse = Level(width, stride)
-        self.head = nn.Linear(decoder_width, num_classes)
+        self.head = Linear(decoder_width, num_classes)
 
     def forward_features(self, x: Tensor) -> list[Tensor]:
         return self.backbone.forward_features(x)
