@@ -1,0 +1,1 @@
+"""Figures, explanations, the HTML report and comparisons of runs."""

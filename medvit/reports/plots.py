@@ -1,0 +1,189 @@
+"""Plots of scores, learning curves and spectra."""
+
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
+
+from medvit.atomic import atomic_path
+from medvit.metrics.classification import CALIBRATION_BINS, claims
+from medvit.reports.style import FAINT, INK, add_legend, clip, colour, new_figure
+
+SIDE = 4.0  # inches
+MAX_NAMED = 12  # lines in a legend, or classes whose confusion counts are written out
+ACCENT = colour(1)
+
+
+def render(figure: Figure, file_format: str = "png") -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # A name in a script that the font lacks shows as boxes; the tables have it in full.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(buffer, format=file_format, dpi="figure")
+    return buffer.getvalue()
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(render(figure, path.suffix.removeprefix(".")))
+
+
+def _dress(axes: Axes, title: str, across: str, up: str) -> Axes:
+    axes.set_title(title, size=11, weight="bold", color=INK, loc="left", parse_math=False)
+    axes.set_xlabel(across, size=9, color=INK, parse_math=False)
+    axes.set_ylabel(up, size=9, color=INK, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(FAINT)
+    axes.tick_params(labelsize=8, color=FAINT, labelcolor=INK)
+    return axes
+
+
+def _unit_square(title: str, across: str, up: str, diagonal: bool) -> tuple[Figure, Axes]:
+    figure = new_figure(SIDE, SIDE)
+    axes = _dress(figure.add_axes((0.15, 0.13, 0.79, 0.79), xlim=(-0.02, 1.02), ylim=(-0.02, 1.02)), title, across, up)
+    if diagonal:
+        axes.plot([0, 1], [0, 1], ":", color=FAINT)
+    return figure, axes
+
+
+def _name_lines(axes: Axes, lines: Sequence[Line2D], labels: Sequence[str], loc: str = "best") -> None:
+    if len(lines) <= MAX_NAMED:
+        add_legend(axes, lines, labels, loc=loc)
+
+
+def _against_the_rest(
+    axes: Axes, truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]
+) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+    """The name, colour, truth and probability of the positive class of two, or of each of more."""
+    truth, values = np.asarray(truth_indices), np.asarray(probabilities)
+    if len(np.unique(truth)) < 2:
+        axes.text(0.5, 0.6, "Needs cases of two classes", ha="center", color=INK, size=9)
+        return
+    for index in [1] if len(class_names) == 2 else np.unique(truth):
+        yield clip(class_names[index], 22), colour(index), truth == index, values[:, index]
+
+
+def roc_figure(truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]) -> Figure:
+    from sklearn.metrics import auc, roc_curve
+
+    figure, axes = _unit_square("ROC", "1 − specificity", "Sensitivity", diagonal=True)
+    lines, labels = [], []
+    for name, shade, truth, values in _against_the_rest(axes, truth_indices, probabilities, class_names):
+        false_rate, true_rate, _ = roc_curve(truth, values)
+        lines += axes.plot(false_rate, true_rate, color=shade)
+        labels.append(f"{name} (AUC {auc(false_rate, true_rate):.3f})")
+    _name_lines(axes, lines, labels, "lower right")
+    return figure
+
+
+def precision_recall_figure(truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]) -> Figure:
+    """The dotted lines are what guessing achieves."""
+    from sklearn.metrics import average_precision_score, precision_recall_curve
+
+    figure, axes = _unit_square("Precision and recall", "Recall", "Precision", diagonal=False)
+    lines, labels = [], []
+    for name, shade, truth, values in _against_the_rest(axes, truth_indices, probabilities, class_names):
+        precision, recall, _ = precision_recall_curve(truth, values)
+        lines += axes.plot(recall, precision, color=shade, drawstyle="steps-post")
+        axes.axhline(truth.mean(), color=shade, linestyle=":", linewidth=1, alpha=0.6)
+        labels.append(f"{name} (AP {average_precision_score(truth, values):.3f})")
+    _name_lines(axes, lines, labels)
+    return figure
+
+
+def calibration_figure(truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]) -> Figure:
+    """The bins of the calibration error, over bars that show each bin's share of the cases."""
+    from sklearn.calibration import calibration_curve
+
+    subject = clip(class_names[1], 24) if len(class_names) == 2 else "the predicted class"
+    figure, axes = _unit_square("Calibration", f"Probability of {subject}", "Observed frequency", diagonal=True)
+    claimed, happened = claims(np.asarray(truth_indices), np.clip(probabilities, 0, 1))
+    counts, edges = np.histogram(claimed, CALIBRATION_BINS, (0, 1))
+    bars = axes.stairs(counts / len(claimed), edges, fill=True, color=FAINT, alpha=0.3)
+    observed, mean_claim = calibration_curve(happened, claimed, pos_label=True, n_bins=CALIBRATION_BINS)
+    lines = axes.plot(mean_claim, observed, "o-", color=ACCENT, markersize=4)
+    add_legend(axes, [*lines, bars], ["observed", "share of cases"], loc="best")
+    return figure
+
+
+def confusion_figure(matrix: ArrayLike, class_names: Sequence[str]) -> Figure:
+    """Counts, shaded by their share of each true class, so that a rare class can be read too."""
+    counts = np.asarray(matrix)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    side = float(np.clip(0.3 * len(counts) + 1.5, SIDE, 12))
+    figure = new_figure(side, side, layout="constrained")
+    axes = _dress(figure.add_subplot(), "Confusion matrix", "Predicted", "True")
+    axes.imshow(shares, "Blues", vmin=0, vmax=1)
+    names = [clip(name, 18) for name in class_names]
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if max(map(len, names)) * len(names) > 30 else {}
+    axes.set_xticks(range(len(names)), names, parse_math=False, **slant)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    if len(names) <= MAX_NAMED:
+        for (row, column), count in np.ndenumerate(counts):
+            ink = "white" if shares[row, column] > 0.55 else INK
+            axes.text(column, row, str(count), ha="center", va="center", color=ink, size=11 if len(names) < 6 else 8)
+    return figure
+
+
+def dice_figure(dice: np.ndarray, class_names: Sequence[str]) -> Figure:
+    """A dot for every case, from Dice scores shaped (cases, classes) with NaN where there is none."""
+    figure = new_figure(2 * SIDE, 1.1 + 0.3 * len(class_names), layout="constrained")
+    axes = _dress(figure.add_subplot(xlim=(-0.01, 1.01), ylim=(len(class_names) - 0.5, -0.5)), "", "Dice", "")
+    cases, classes = np.nonzero(np.isfinite(dice))
+    jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(cases))
+    axes.scatter(dice[cases, classes], classes + jitter, 14, [colour(i) for i in classes], alpha=0.7, linewidths=0)
+    axes.set_yticks(range(len(class_names)), [clip(name) for name in class_names], parse_math=False)
+    return figure
+
+
+def curves_figure(history: Sequence[Mapping[str, Any]]) -> Figure:
+    """Loss and validation score against the step, with a line per fold. A panel with no values is left out."""
+    titles = {"loss": "Training loss", "score": "Validation score"}
+    keys = [key for key in titles if any(entry.get(key) is not None for entry in history)] or ["loss"]
+    folds = list(dict.fromkeys(entry.get("fold") for entry in history))
+    figure = new_figure(2 * SIDE, 0.7 * SIDE, layout="constrained")
+    for axes, key in zip(figure.subplots(1, len(keys), squeeze=False, sharex=True)[0], keys, strict=True):
+        _dress(axes, titles[key], "Step", "")
+        lines = []
+        for i, fold in enumerate(folds):
+            entries = [entry for entry in history if entry.get("fold") == fold and entry.get(key) is not None]
+            steps, values = [entry["step"] for entry in entries], [entry[key] for entry in entries]
+            lines += axes.plot(steps, values, ".-" if len(steps) < 40 else "-", color=colour(i + 1))
+        if len(folds) > 1 and key == keys[0]:
+            _name_lines(axes, lines, [f"fold {fold}" for fold in folds])
+    return figure
+
+
+def spectra_figure(curves_by_run: Mapping[str, Mapping[str, ArrayLike]]) -> Figure:
+    """A panel for each run's depths, and one for the mixer paths of each stage, on shared axes.
+
+    A curve is (2, points): frequencies and relative log amplitudes. One named `stage/path` is a mixer path.
+    """
+    depths: dict[str, dict[str, ArrayLike]] = {}
+    paths: dict[str, dict[str, ArrayLike]] = {}
+    for number, (run, curves) in enumerate(curves_by_run.items(), 1):
+        label = f"{number}. {clip(run, 20)}" if len(curves_by_run) > 1 else clip(run, 20)
+        for name, curve in curves.items():
+            stage, _, path = name.partition("/")
+            panel = paths.setdefault(f"{label}: {stage}", {}) if path else depths.setdefault(label, {})
+            panel[path or stage] = curve
+    panels = depths | paths
+    columns = max(min(len(panels), 3), 1)
+    rows = max(-(-len(panels) // columns), 1)
+    figure = new_figure(SIDE * columns, 0.75 * SIDE * rows, layout="constrained")
+    first = None
+    for i, (title, panel) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, i + 1, sharex=first, sharey=first)
+        first = first or axes
+        _dress(axes, title, "Frequency (cycles per position)", "Relative log amplitude")
+        arrays = [np.asarray(curve) for curve in panel.values()]
+        lines = [axes.plot(curve[0], curve[1], ".-", color=colour(j))[0] for j, curve in enumerate(arrays)]
+        _name_lines(axes, lines, list(panel))
+    return figure

@@ -1,0 +1,180 @@
+"""Pictures of volumes, with their labels, predictions or heat maps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba, to_rgba_array
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from medvit.reports.style import INK, PALETTE, add_legend, clip, colour, new_figure
+
+# By the axis that a plane cuts: its name, and the sides at the picture's left and right, as radiologists see them.
+PLANES = {2: ("axial", "RL"), 1: ("coronal", "RL"), 0: ("sagittal", "AP")}
+OPACITY = 0.5
+IGNORED = "#b0a8d8"
+MAX_LEGEND = 24
+# The layout, in inches. It is set by hand so that the three planes share one scale.
+PANEL, GAP, HEADER, LEGEND_ROW = 2.0, 0.06, 0.3, 0.22
+
+
+@dataclass(frozen=True)
+class View:
+    """One scan to show. Arrays are (x, y, z), with the axes pointing right, anterior and superior.
+
+    Attributes:
+        truth, prediction: class indices, with 0 for background and a negative value where voxels are ignored.
+        heat: values of 0 and above, shown relative to their peak.
+        oriented: whether left and right are known, and may be marked.
+    """
+
+    title: str
+    image: np.ndarray
+    spacing: Sequence[float]
+    truth: np.ndarray | None = None
+    prediction: np.ndarray | None = None
+    heat: np.ndarray | None = None
+    oriented: bool = True
+
+
+def planes_figure(view: View, class_names: Sequence[str]) -> Figure:
+    """Three planes through the structure or the heat's peak, in a row each for truth, prediction and heat."""
+    layers = {"Truth": view.truth, "Prediction": view.prediction, "Heat": view.heat}
+    rows = {name: layer for name, layer in layers.items() if layer is not None} or {"": None}
+    centre = _centre(view)
+    window = _window([_cut(view.image, axis, centre) for axis in PLANES])
+    shown = [_cut(mask, axis, centre) for mask in _masks(view) for axis in PLANES]
+    entries = _legend_entries(shown, class_names)
+
+    x_mm, y_mm, z_mm = np.multiply(view.image.shape, view.spacing)
+    inches_per_mm = 3 * PANEL / max(2 * x_mm + y_mm, 2.5 * y_mm, 2.5 * z_mm)
+    widths = np.array([x_mm, x_mm, y_mm]) * inches_per_mm
+    row_height = max(max(y_mm, z_mm) * inches_per_mm, 0.8)
+    width, footer = 3 * PANEL + 2 * GAP + 2 * HEADER, _legend_height(entries, 3)
+    top = footer + len(rows) * (row_height + GAP)
+    height = top + HEADER * (2 if view.title else 1)
+    figure = new_figure(width, height)
+    _title(figure, width / 2, height - HEADER / 2, clip(view.title, 64), size=11, weight="bold")
+    lefts = (width - widths.sum()) / 2 - GAP + np.cumsum([0, *(widths[:2] + GAP)])
+    for left, panel_width, (axis, (plane, _)) in zip(lefts, widths, PLANES.items(), strict=True):
+        heading = plane if view.oriented else f"{'xyz'[axis]} = {centre[axis]}"
+        _title(figure, left + panel_width / 2, top + 0.4 * HEADER, heading)
+        for row, (name, layer) in enumerate(rows.items()):
+            bottom = top - (row + 1) * row_height - row * GAP
+            overlay = None
+            if layer is not None:
+                cut = _cut(layer, axis, centre)
+                overlay = _heat_colours(cut, layer[centre]) if name == "Heat" else _label_colours(cut)
+            _draw(_panel(figure, left, bottom, panel_width, row_height), view, axis, centre, window, overlay)
+            if axis == 2:
+                _title(figure, left - HEADER / 2, bottom + row_height / 2, name, rotation=90)
+    _legend(figure, entries, 3)
+    return figure
+
+
+def contact_sheet(views: Sequence[View], class_names: Sequence[str]) -> Figure:
+    """One slice of each scan, in the plane that it was acquired in, with its truth laid over it."""
+    columns = min(max(len(views), 2), 4)
+    cuts = []
+    for view in views:
+        thickest = int(np.argmax(view.spacing))
+        axis, centre = thickest if view.spacing[thickest] > 1.5 * view.spacing[2] else 2, _centre(view)
+        cuts.append((view, axis, centre, None if view.truth is None else _cut(view.truth, axis, centre)))
+    entries = _legend_entries([labels for *_, labels in cuts if labels is not None], class_names)
+    height = GAP + math.ceil(len(views) / columns) * (PANEL + HEADER) + _legend_height(entries, columns)
+    figure = new_figure(GAP + columns * (PANEL + GAP), height)
+    for i, (view, axis, centre, labels) in enumerate(cuts):
+        left, bottom = GAP + i % columns * (PANEL + GAP), height - (i // columns + 1) * (PANEL + HEADER)
+        window, overlay = _window([_cut(view.image, axis, centre)]), None if labels is None else _label_colours(labels)
+        _draw(_panel(figure, left, bottom, PANEL, PANEL), view, axis, centre, window, overlay)
+        _title(figure, left + PANEL / 2, bottom + PANEL + HEADER / 3, clip(view.title, 26))
+    _legend(figure, entries, columns)
+    return figure
+
+
+def _masks(view: View) -> list[np.ndarray]:
+    return [mask for mask in (view.truth, view.prediction) if mask is not None]
+
+
+def _centre(view: View) -> tuple[int, ...]:
+    """The heat's peak, or each axis's slice with the most foreground, or the middle of the scan."""
+    if view.heat is not None and view.heat.max() > 0:
+        return tuple(map(int, np.unravel_index(view.heat.argmax(), view.heat.shape)))
+    for mask in _masks(view):
+        if (foreground := mask > 0).any():
+            areas = [foreground.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+            largest = [np.flatnonzero(area == area.max()) for area in areas]
+            return tuple(int(slices[len(slices) // 2]) for slices in largest)
+    return tuple(size // 2 for size in view.image.shape)
+
+
+def _cut(volume: np.ndarray, axis: int, centre: Sequence[int]) -> np.ndarray:
+    """A slice as (up, across)."""
+    return np.moveaxis(volume, axis, 0)[centre[axis]].T
+
+
+def _window(cuts: Sequence[np.ndarray]) -> tuple[float, float]:
+    values = np.concatenate([cut.ravel() for cut in cuts]).astype(float)
+    low, high = np.percentile(values, [0.5, 99.5])
+    return (low, high) if high > low else (values.min(), values.max())
+
+
+def _label_colours(labels: np.ndarray) -> np.ndarray:
+    colours = to_rgba_array(PALETTE, OPACITY)[(labels.astype(int) - 1) % len(PALETTE)]
+    colours[labels == 0] = 0
+    colours[labels < 0] = to_rgba(IGNORED, OPACITY)
+    return colours
+
+
+def _heat_colours(heat: np.ndarray, peak: float) -> np.ndarray:
+    share = np.clip(heat / (peak or 1), 0, 1).astype(float)
+    return colormaps["inferno"](share, alpha=0.7 * np.sqrt(share))
+
+
+def _panel(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    across, up = figure.get_size_inches()
+    return figure.add_axes((left / across, bottom / up, width / across, height / up))
+
+
+def _title(figure: Figure, x: float, y: float, text: str, size: int = 9, **options: object) -> None:
+    place = {"transform": figure.dpi_scale_trans, "ha": "center", "va": "center"}
+    figure.text(x, y, text, {**place, **options}, size=size, color=INK, parse_math=False)
+
+
+def _draw(
+    axes: Axes, view: View, axis: int, centre: Sequence[int], window: tuple[float, float], overlay: np.ndarray | None
+) -> None:
+    across_mm, up_mm = np.delete(np.multiply(view.image.shape, view.spacing), axis)
+    extent = (0, across_mm, 0, up_mm)
+    cut = _cut(view.image, axis, centre).astype(np.float32)
+    axes.imshow(cut, "gray", vmin=window[0], vmax=window[1], origin="lower", extent=extent, aspect="equal")
+    if overlay is not None:
+        axes.imshow(overlay, origin="lower", extent=extent, aspect="equal", interpolation="nearest")
+    axes.set_axis_off()
+    if view.oriented:
+        axes.set_xlim(across_mm, 0)
+        badge = {"facecolor": "black", "alpha": 0.6, "pad": 1.5, "linewidth": 0}
+        for side, x, align in zip(PLANES[axis][1], (0.02, 0.98), ("left", "right"), strict=True):
+            axes.text(x, 0.5, side, transform=axes.transAxes, ha=align, va="center", color="white", size=8, bbox=badge)
+
+
+def _legend_entries(cuts: Sequence[np.ndarray], class_names: Sequence[str]) -> list[tuple[str, str]]:
+    """The name and colour of each class that can be seen."""
+    seen = {int(index) for cut in cuts for index in np.unique(cut)}
+    entries = [(clip(name, 24), colour(i)) for i, name in enumerate(class_names) if i + 1 in seen]
+    if len(entries) > MAX_LEGEND:
+        entries[MAX_LEGEND - 1 :] = [(f"and {len(entries) - MAX_LEGEND + 1} more", "white")]
+    return entries + [("ignored", IGNORED)] * (min(seen, default=0) < 0)
+
+
+def _legend_height(entries: Sequence[object], columns: int) -> float:
+    return GAP + math.ceil(len(entries) / columns) * LEGEND_ROW + 2 * GAP * bool(entries)
+
+
+def _legend(figure: Figure, entries: Sequence[tuple[str, str]], columns: int) -> None:
+    patches = [Patch(color=shade) for _, shade in entries]
+    add_legend(figure, patches, [name for name, _ in entries], loc="lower center", ncols=columns)

@@ -1,0 +1,43 @@
+"""What all figures share: the canvas, the colours, and users' text shown as it was typed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours first: readers with any colour vision can tell them apart.
+PALETTE = ["#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#f0e442"]
+PALETTE += [to_hex(colormaps["tab20b"](i * 7 % 20)) for i in range(20)]
+INK, FAINT = "#1f2933", "#9aa5b1"
+DPI = 130
+
+
+def colour(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
+
+
+def new_figure(width: float, height: float, **options: Any) -> Figure:
+    """A figure of this many inches that pyplot does not know of, so nothing has to close it."""
+    figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white", **options)
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def clip(text: str, most: int = 32) -> str:
+    """One line that fits a figure. The middle goes, because ids often differ only at the end."""
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most - most // 2 - 1) :]}"
+
+
+def add_legend(owner: Figure | Axes, handles: Sequence[Artist], labels: Sequence[str], **options: Any) -> None:
+    if not handles:
+        return
+    # Labels are set afterwards: a legend would drop `_name` and typeset `$name$`.
+    legend = owner.legend(handles, ["x"] * len(handles), frameon=False, fontsize=9, **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
