@@ -1,0 +1,120 @@
+"""Telling which files and folders are scans, by name and without reading voxels."""
+
+import os
+import unicodedata
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+from medvit.errors import MedvitError
+
+PAIR_SUFFIXES = {".hdr": ".img", ".hdr.gz": ".img.gz"}
+NIBABEL_SUFFIXES = (".nii", ".nii.gz", ".mgz", ".mgh", *PAIR_SUFFIXES, *PAIR_SUFFIXES.values())
+ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+FORMATS = "NIfTI, MGZ, NRRD, MetaImage or a DICOM folder"
+
+IMAGE_FOLDERS = ("imagestr", "images")
+LABEL_FOLDERS = ("labelstr", "labels", "masks", "labelsts")
+_SYSTEM_FILES = ("__MACOSX", "@eaDir", "DICOMDIR", "Thumbs.db", "desktop.ini")
+
+
+def volume_suffix(name: str) -> str:
+    """The lower-case extension, such as `.nii.gz`, of a volume file; empty for any other name."""
+    lower = name.lower()
+    return next((end for end in (*NIBABEL_SUFFIXES, *ITK_SUFFIXES) if lower.endswith(end)), "")
+
+
+def case_id(path: Path) -> str:
+    """The name of a file without its extension, or of a DICOM folder."""
+    suffix = volume_suffix(path.name) or (path.suffix if path.suffix.lower() in DICOM_SUFFIXES else "")
+    name = os.fsencode(path.name[: len(path.name) - len(suffix)]).decode(errors="replace")
+    # macOS and Linux spell the same accent with different code points.
+    return unicodedata.normalize("NFC", name)
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, sorted, without hidden files and the litter of operating systems."""
+    try:
+        found = [p for p in folder.iterdir() if not p.name.startswith((".", "~$")) and p.name not in _SYSTEM_FILES]
+    except OSError as error:
+        raise MedvitError(f"{folder} cannot be listed: {error.strerror}.") from error
+    return sorted(found, key=lambda path: path.name)
+
+
+def subfolder(folder: Path, names: Iterable[str]) -> Path | None:
+    """The first of these lower-case names that is a folder in `folder`, in any letter case."""
+    found = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
+    return next((found[name] for name in names if name in found), None)
+
+
+def is_dicom_file(path: Path) -> bool:
+    if volume_suffix(path.name) or not path.is_file():
+        return False
+    if path.suffix.lower() in DICOM_SUFFIXES:
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    except OSError:
+        return False
+
+
+def find_scans(folder: Path, _above: tuple[Path, ...] = ()) -> list[Path]:
+    """Every volume file and DICOM folder in or below `folder`, leaving out nested folders of labels."""
+    if folder.resolve() in _above:
+        return []
+    paths = entries(folder)
+    names = {path.name.lower() for path in paths}
+    scans = [folder] if any(map(is_dicom_file, paths)) else []
+    for path in paths:
+        suffix = volume_suffix(path.name)
+        if path.is_dir():
+            if path.name.lower() not in LABEL_FOLDERS:
+                scans += find_scans(path, (*_above, folder.resolve()))
+        elif suffix.startswith(".img"):
+            stem = path.name.lower().removesuffix(suffix)
+            if not any(stem + end in names for end in (*PAIR_SUFFIXES, ".mhd", ".nhdr")):
+                scans.append(path)
+        elif suffix:
+            scans.append(path)
+    return scans
+
+
+def exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  Path.exists raises for a cell that is too long to be a name.
+
+
+def locate(text: str, base: Path) -> Path:
+    """The file that a manifest means, also if it was written on Windows or macOS."""
+    for spelling in (text, text.replace("\\", "/")):
+        for form in (spelling, unicodedata.normalize("NFC", spelling), unicodedata.normalize("NFD", spelling)):
+            if exists(base / form):
+                return base / form
+    return base / text.replace("\\", "/")
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence, after a space, that offers the nearest of the names; empty if none is near."""
+    by_lower = {choice.lower(): choice for choice in names}
+    near = get_close_matches(name.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
+def describe_missing(path: Path) -> str:
+    """Say that a path is missing, and offer the nearest name for the first part of it that is."""
+    if os.path.islink(path):  # noqa: PTH114  As in `exists`.
+        return f"{path} is a link to {path.readlink()}, which does not exist."
+    part = path.absolute()
+    while not exists(part.parent):
+        part = part.parent
+    siblings = entries(part.parent) if part.parent.is_dir() and os.access(part.parent, os.R_OK) else []
+    return f"{path} does not exist.{nearest(part.name, (sibling.name for sibling in siblings))}"
+
+
+def existing(path: Path) -> Path:
+    """The absolute form of a path that the user gave. A link to a file keeps its own name."""
+    path = Path(path).expanduser()
+    if not exists(path):
+        raise MedvitError(describe_missing(path))
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name

@@ -1,0 +1,148 @@
+"""What all layouts share: turning listed scans into cases with unique ids, and collecting their faults."""
+
+import os
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from medvit.data.case import Case, Manifest
+from medvit.data.files import case_id, describe_missing, exists, locate, volume_suffix
+from medvit.errors import MedvitError, abridge, suggest
+
+MAX_CASES = 200_000
+# Each suggestion searches a whole folder, so only the first problems get one.
+MAX_SUGGESTIONS = 5
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_CHANNEL = re.compile(r"(.+)_([0-9]{4})")
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
+_NO_VALUE = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL")
+
+
+def split_channel(path: Path) -> tuple[str, int | None]:
+    """("liver_3", 1) for liver_3_0001.nii.gz; the plain id and None for a name without such an ending."""
+    match = _CHANNEL.fullmatch(case_id(path))
+    return (match[1], int(match[2])) if match else (case_id(path), None)
+
+
+def case_of(images: Sequence[Path]) -> Case:
+    stems = {split_channel(path)[0] for path in images}
+    return Case(stems.pop() if len(images) > 1 and len(stems) == 1 else case_id(images[0]), tuple(images))
+
+
+def cell_text(value: object) -> str:
+    """A class, patient or fold as text: `1.0` is `1`, `007` stays, and the marks for a missing value are empty."""
+    text = "" if value is None else unicodedata.normalize("NFC", " ".join(str(value).split()))
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else "" if text in _NO_VALUE else text
+
+
+def check_count(source: Path, count: int) -> None:
+    if count > MAX_CASES:
+        raise MedvitError(f"{source} lists {count:,} cases; the limit is {MAX_CASES:,}.")
+
+
+def task_of(labels: Iterable[object], base: Path) -> str:
+    """Segmentation if most of the labels name files."""
+    counts = Counter(label for label in map(cell_text, labels) if label)
+    files = sum(
+        count
+        for label, count in counts.items()
+        if volume_suffix(label) or ("." in label and exists(path := locate(label, base)) and path.is_file())
+    )
+    return "segmentation" if 2 * files >= counts.total() > 0 else "classification"
+
+
+def distinguish(cases: Sequence[Case]) -> list[Case]:
+    """Prefix each id that recurs with the folders that tell its cases apart."""
+    result = []
+    for group in _group(cases, lambda case: case.id):
+        folders = [Path(os.path.normpath(case.images[0].parent)).parts for case in group]
+        shared = len(os.path.commonprefix(folders))
+        for case, parts in zip(group, folders, strict=True):
+            result.append(replace(case, id="_".join((*parts[shared:], case.id))) if parts[shared:] else case)
+    return result
+
+
+class Listing:
+    """The cases of a data set as they are found, and a sentence for each one that cannot be used."""
+
+    def __init__(self, source: Path, task: str) -> None:
+        self.source, self.task = source, task
+        self.cases: list[Case] = []
+        self.problems: list[str] = []
+
+    def add_record(self, where: str, images: Sequence[str], record: dict[str, Any]) -> None:
+        """Add a row of a table or an entry of a datalist, with its `label`, `patient`, `fold` and `split`."""
+        if not images or not all(images):
+            self.problems.append(f"{where} names no image.")
+            return
+        case = case_of([locate(image, self.source.parent) for image in images])
+        label, patient, fold, split = (cell_text(record.get(key)) for key in ("label", "patient", "fold", "split"))
+        number = re.fullmatch(r"(?:fold[ _]?)?(-?[0-9]{1,9})", fold.lower())
+        mask = locate(str(record["label"]), self.source.parent) if label and self.task == "segmentation" else None
+        missing = next((path for path in (*case.images, mask) if path and not exists(path)), None)
+        if missing:
+            fault = describe_missing(missing) if len(self.problems) < MAX_SUGGESTIONS else f"{missing} does not exist."
+        elif split and split.lower() not in SPLIT_NAMES:
+            fault = f"the split {split!r} is not known. {suggest(split, ('train', 'val', 'test'))}"
+        elif not label and SPLIT_NAMES.get(split.lower()) == "test":
+            return  # Unlabelled test scans are there to be predicted.
+        elif not label:
+            fault = f"{case.id} has no label."
+        elif isinstance(record["label"], list | dict):
+            fault = f"the label of {case.id} must be one file or one class, not {label[:60]}."
+        elif not mask and volume_suffix(label):
+            fault = f"the label of {case.id} is a file, {label}, but the other labels are classes."
+        elif fold and not number:
+            fault = f"the fold {fold!r} is not a whole number."
+        else:
+            case = replace(case, mask=mask, class_name=None if mask else label, patient=patient or None)
+            self.cases.append(
+                replace(case, fold=int(number[1]) if number else None, split=SPLIT_NAMES.get(split.lower()))
+            )
+            return
+        self.problems.append(f"{where}: {fault}")
+
+    def manifest(self, **details: Any) -> Manifest:
+        check_count(self.source, len(self.cases))
+        cases, problems = [], list(self.problems)
+        for group in _group(distinguish(self.cases), lambda case: case.id):
+            files = list(dict.fromkeys(str(case.images[0]) for case in group))
+            if len(group) == 1:
+                cases += group
+            elif len(files) == 1:
+                problems.append(f"{files[0]} is listed {len(group)} times. Keep one.")
+            else:
+                problems.append(f"{abridge(files)} have the same case id, {group[0].id}. Rename or remove one.")
+        if not cases and not problems:
+            raise MedvitError(f"{self.source} has no labelled cases.")
+        classes = _usual_spellings(case.class_name for case in cases)
+        patients = _usual_spellings(case.patient for case in cases)
+        cases = [replace(case, class_name=classes[case.class_name], patient=patients[case.patient]) for case in cases]
+        cases.sort(key=lambda case: case.id)
+        return Manifest(self.source, self.task, tuple(cases), problems=tuple(problems), **details)
+
+
+def _usual_spellings(names: Iterable[str | None]) -> dict[str | None, str | None]:
+    """Each name's commonest spelling among those that differ from it only in letter case."""
+    counts = Counter(name for name in names if name)
+    usual: dict[str, str] = {}
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        usual.setdefault(name.casefold(), name)
+    return {None: None, **{name: usual[name.casefold()] for name in counts}}
+
+
+def _group(cases: Iterable[Case], key: Callable[[Case], str]) -> list[list[Case]]:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[key(case)].append(case)
+    return list(groups.values())

@@ -1,0 +1,129 @@
+"""Dividing cases into training, validation and test sets, so that no patient is in two."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from medvit.data.case import Case, Manifest, Split
+from medvit.errors import MedvitError, abridge
+
+# nnU-Net's seed, so that scores compare with its published ones.
+SEED = 12345
+
+
+def make_split(manifest: Manifest, fold: int | str, num_folds: int, patient_regex: str | None = None) -> Split:
+    """One fold of the user's own folds or split, or else of `num_folds` seeded ones. `all` validates on nothing."""
+    patients = patients_of(manifest, patient_regex)
+    test = tuple(sorted(case.id for case in manifest.cases if case.split == "test"))
+    pool = _pool(manifest)
+    if not pool:
+        raise MedvitError(f"{manifest.source} has no cases to train on: {len(test)} are marked as test cases.")
+    folds: dict[int | str, Split]
+    if fold == "all":
+        folds = {"all": Split(tuple(case.id for case in pool), ())}
+    else:
+        folds = dict(_own_folds(manifest).items() or enumerate(_seeded_folds(manifest, num_folds, patients)))
+    # A fault in a later fold should not wait until the earlier ones have trained.
+    for name, split in folds.items():
+        _check(f"{manifest.source}, fold {name}", Split(split.train, split.val, test), patients, name != "all")
+    key = int(fold) if str(fold).isdecimal() else fold
+    if key not in folds:
+        choices = abridge(sorted(folds), 12)
+        raise MedvitError(f"fold: {fold!r} does not exist for {manifest.source}. Choose from: {choices} or all.")
+    return Split(folds[key].train, folds[key].val, test)
+
+
+def count_folds(manifest: Manifest, num_folds: int) -> int:
+    """How many folds there are; `make_split` takes each number below that. A fixed validation set is one fold."""
+    return len(set(_own_folds(manifest).values())) or num_folds
+
+
+def patients_of(manifest: Manifest, patient_regex: str | None = None) -> dict[str, str]:
+    """Each case's patient, from the regex's first group or whole match in its id, or else from the manifest."""
+    if patient_regex:
+        try:
+            pattern = re.compile(patient_regex)
+        except re.error as error:
+            raise MedvitError(f"patient_regex: {patient_regex!r} is not a regular expression: {error}.") from error
+        group = pattern.groupindex.get("patient", min(pattern.groups, 1))
+        patients = {case.id: match[group] for case in manifest.cases if (match := pattern.search(case.id))}
+        fault = f"patient_regex: {patient_regex!r} finds no patient in"
+    else:
+        patients = {case.id: case.patient for case in manifest.cases if case.patient}
+        fault = f"{manifest.source} names the patient of some cases, but not of"
+    missed = [case.id for case in manifest.cases if not patients.get(case.id)]
+    if missed and (patients or patient_regex):
+        raise MedvitError(f"{fault} {abridge(missed)}. Every case needs one.")
+    return patients
+
+
+def _pool(manifest: Manifest) -> list[Case]:
+    return sorted((case for case in manifest.cases if case.split != "test"), key=lambda case: case.id)
+
+
+def _holding_out(pool: Sequence[Case], val: set[str]) -> Split:
+    return Split(tuple(case.id for case in pool if case.id not in val), tuple(sorted(val)))
+
+
+def _own_folds(manifest: Manifest) -> dict[int, Split]:
+    if manifest.folds:
+        return dict(enumerate(manifest.folds))
+    pool = _pool(manifest)
+    numbers = sorted({case.fold for case in pool if case.fold is not None and case.fold >= 0})
+    unnumbered = [case.id for case in pool if case.fold is None]
+    if numbers and not unnumbered:
+        folds = {number: _holding_out(pool, {case.id for case in pool if case.fold == number}) for number in numbers}
+        # Folds keep the user's numbers. If those are 1 to 5, the fifth also answers to 0, so that 0 to 4 covers all.
+        free = [index for index in range(len(numbers)) if index not in folds]
+        return folds | {index: folds[n] for index, n in zip(free, numbers[len(numbers) - len(free) :], strict=True)}
+    if val := {case.id for case in pool if case.split == "val"}:
+        return {0: _holding_out(pool, val)}
+    if numbers:
+        raise MedvitError(
+            f"{manifest.source} gives no fold for {abridge(unnumbered)}. Give each one, or -1 to always train on it."
+        )
+    return {}
+
+
+def _seeded_folds(manifest: Manifest, num_folds: int, patients: Mapping[str, str]) -> list[Split]:
+    """Folds of patients, or of cases where there are none. A patient counts towards the rarest of their classes."""
+    from sklearn.model_selection import KFold, StratifiedKFold
+
+    if num_folds < 2:
+        raise MedvitError(f"num_folds: {num_folds} is too few. Use 2 or more, or fold: all to train on everything.")
+    pool = _pool(manifest)
+    unit_of = {case.id: patients.get(case.id, case.id) for case in pool}
+    sizes = Counter(case.class_name for case in pool)
+    classes = {
+        unit_of[case.id]: case.class_name or "" for case in sorted(pool, key=lambda case: -sizes[case.class_name])
+    }
+    units = sorted(classes)
+    stratified = manifest.task == "classification"
+    most = max(Counter(classes.values()).values())
+    if most < num_folds:
+        what = f"{most} {'patient' if patients else 'case'}{'s' * (most > 1)}{' in its largest class' * stratified}"
+        raise MedvitError(
+            f"{manifest.source} has {what}, too few for {num_folds} folds. Lower num_folds, or set fold: all."
+        )
+    splitter = (StratifiedKFold if stratified else KFold)(num_folds, shuffle=True, random_state=SEED)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        held_out = [{units[i] for i in val} for _, val in splitter.split(units, [classes[unit] for unit in units])]
+    return [_holding_out(pool, {name for name, unit in unit_of.items() if unit in held}) for held in held_out]
+
+
+def _check(where: str, split: Split, patients: Mapping[str, str], needs_val: bool) -> None:
+    if not split.train or (needs_val and not split.val):
+        raise MedvitError(f"{where} has {len(split.train)} training and {len(split.val)} validation cases. Give both.")
+    first_side: dict[str, str] = {}
+    crossing = {}
+    for side, names in (("train", split.train), ("val", split.val), ("test", split.test)):
+        for unit in (patients.get(name, name) for name in names):
+            if first_side.setdefault(unit, side) != side:
+                crossing[unit] = f"{unit} ({first_side[unit]} and {side})"
+    if crossing:
+        what = "patient" if patients else "case"
+        raise MedvitError(
+            f"{where} has the same {what} on two sides: {abridge(list(crossing.values()))}. Keep each {what} on one."
+        )
