@@ -13,23 +13,24 @@ from medvit.networks.grids import Size
 def create_baseline(
     name: str, in_channels: int, num_classes: int, img_size: Size, strides: Sequence[Size], args: dict[str, Any]
 ) -> nn.Module:
-    shared = {"spatial_dims": len(img_size), "in_channels": in_channels, "out_channels": num_classes}
+    shared: dict[str, Any] = {"spatial_dims": len(img_size), "in_channels": in_channels, "out_channels": num_classes}
     if name == "unetr":
+        if any(size % 16 for size in img_size):
+            raise MedvitError(f"unetr needs a roi_size in multiples of 16, not {img_size}.")
         network = nets.UNETR(**{**shared, "img_size": img_size, **args})
         for block in network.vit.blocks:
             # Never used, and DistributedDataParallel would wait for its gradient.
             block.get_submodule("norm_cross_attn").requires_grad_(False)
         return network
     if name == "swinunetr":
-        if max(img_size) < 64:
-            raise MedvitError("swinunetr needs a roi_size of at least 64 along one axis.")
+        if max(img_size) < 64 or any(size % 32 for size in img_size):
+            raise MedvitError(f"swinunetr needs a roi_size in multiples of 32, one of them 64 or more, not {img_size}.")
         return nets.SwinUNETR(**{**shared, **args})
     if name == "dynunet":
         steps = [(1,) * len(img_size), *strides][: len(args["filters"])]
         layout = {"kernel_size": [3] * len(steps), "strides": steps, "upsample_kernel_size": steps[1:]}
         return nets.DynUNet(**{**shared, **layout, **args})
     if name == "resnet18":
-        layout = {"spatial_dims": len(img_size), "n_input_channels": in_channels, "num_classes": num_classes}  # type: ignore[dict-item]
-        options: dict[str, Any] = {**layout, "conv1_t_stride": 2, **args}
-        return nets.resnet18(**options)
+        shared = {"spatial_dims": len(img_size), "n_input_channels": in_channels, "num_classes": num_classes}
+        return nets.resnet18(**{**shared, "conv1_t_stride": 2, **args})
     return {"segresnet": nets.SegResNet, "densenet121": nets.DenseNet121}[name](**{**shared, **args})

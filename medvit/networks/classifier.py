@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from medvit.errors import check_choice
+from medvit.errors import MedvitError, check_choice
 from medvit.networks.backbone import Backbone
 from medvit.networks.vit import ViT
 
@@ -21,6 +21,8 @@ class Classifier(nn.Module):
         super().__init__()
         is_vit = isinstance(backbone, ViT)
         check_choice("pool", pool, ["mean", "mean_max", "cls"] if is_vit else ["mean", "mean_max"])
+        if pool == "cls" and not backbone.prefix:
+            raise MedvitError("pool: cls needs a ViT with a class token.")
         self.backbone, self.pool, self.tanh = backbone, pool, tanh
         self.taps = list(range(len(backbone.levels))) if pool == "mean_max" and not is_vit else [-1]
         widths = [backbone.levels[tap].width for tap in self.taps]
@@ -42,6 +44,6 @@ class Classifier(nn.Module):
             tokens += [features.flatten(1, -2) for features in stem_maps[-1:]]
             pooled = torch.cat([part for t in tokens for part in (t.mean(1), t.amax(1))], dim=1)
         else:
-            pooled = class_token if class_token is not None else tokens[0].mean(1)
+            pooled = class_token if self.pool == "cls" and class_token is not None else tokens[0].mean(1)
         logits = self.head(pooled)
         return logits.tanh() if self.tanh else logits

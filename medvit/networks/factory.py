@@ -66,14 +66,16 @@ def create_model(
     size = per_axis(list(img_size), len(img_size), "img_size")
     if min(in_channels, num_classes) < 1:
         raise MedvitError("in_channels and num_classes must each be at least 1.")
-    steps = [per_axis(step, len(size), "strides") for step in halvings or [2] * MAX_HALVINGS]
+    steps = [per_axis(step, len(size), "strides") for step in halvings or [(2,) * len(size)] * MAX_HALVINGS]
     given = {**(model_args or {}), **overrides}
     if preset.family == "monai":
         from medvit.networks.baselines import create_baseline  # MONAI takes seconds to import
 
         try:
             return create_baseline(name, in_channels, num_classes, size, steps, {**preset.args, **given})
-        except TypeError as error:
+        except MedvitError:
+            raise
+        except (TypeError, ValueError) as error:
             raise MedvitError(f"model_args for {name}: {error}") from None
 
     backbone_type, head_type = BACKBONES[preset.family], HEADS[task]
@@ -120,7 +122,8 @@ def _fit_strides(preset: Preset, task: str, size: Size, steps: list[Size], given
     """The preset's strides, with each halving replaced by the next of `steps`."""
     parameters = inspect.signature(BACKBONES[preset.family]).parameters
     args = {key: parameter.default for key, parameter in parameters.items()} | preset.args | given
-    early = 0 if "stem_strides" in given else _early_halvings(preset, task, max(size))
+    fixed = "stem_strides" in given or "patch_size" in given or args.get("embedding", "stem") != "stem"
+    early = 0 if fixed else _early_halvings(preset, task, max(size))
     stem = list(args["stem_strides"])
     for _ in range(early):
         stem[stem.index(1)] = 2

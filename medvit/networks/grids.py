@@ -1,5 +1,6 @@
 """Per-axis sizes and strides."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from medvit.errors import MedvitError
@@ -13,6 +14,13 @@ def per_axis(value: PerAxis, dims: int, name: str) -> Size:
     if len(sizes) != dims or not all(isinstance(size, int) and size >= 1 for size in sizes):
         raise MedvitError(f"{name} is {value!r}. Give one whole number of at least 1, or {dims} of them.")
     return sizes
+
+
+def check_positive(**values: float | Sequence[float] | None) -> None:
+    for name, value in values.items():
+        numbers = [] if value is None else value if isinstance(value, Sequence) else [value]
+        if not all(0 < number < math.inf for number in numbers):
+            raise MedvitError(f"{name} is {value!r}. Give values above 0.")
 
 
 def shrink(grid: Sequence[int], stride: Sequence[int]) -> Size:

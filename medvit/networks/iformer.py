@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from medvit.errors import MedvitError, check_choice
 from medvit.networks import ops
+from medvit.networks.architecture import pack
 from medvit.networks.backbone import Backbone, Level
-from medvit.networks.grids import PerAxis, per_axis, product, shrink
+from medvit.networks.grids import PerAxis, check_positive, per_axis, product, shrink
 from medvit.networks.layers import Block, ConvNorm, ConvStem, check_rates, init_linear
 from medvit.networks.mixer import PATHS, InceptionMixer
 from medvit.networks.position import LearnedPosition
@@ -61,6 +62,8 @@ class IFormer(Backbone):
     ) -> None:
         super().__init__()
         check_rates(drop_path=drop_path)
+        check_positive(depths=depths, widths=widths, heads=heads, head_dim=head_dim, stem_widths=stem_widths)
+        check_positive(mlp_ratio=mlp_ratio)
         if not len(depths) == len(widths) == len(pool_sizes) == len(strides) + 1 or len(heads) != sum(depths):
             raise MedvitError(
                 "depths, widths and pool_sizes need one entry per stage, strides one fewer, and heads one per block."
@@ -92,6 +95,27 @@ class IFormer(Backbone):
             self.stages.append(Stage(down, LearnedPosition(grid, width), blocks))
             self.levels.append(Level(width, stride))
         self.apply(init_linear)
+        self.architecture = {
+            "family": "iformer",
+            "depths": list(depths),
+            "widths": list(widths),
+            "heads": list(heads),
+            "head_dim": head_dim,
+            "stem_widths": stem_widths,
+            "stem_activation": stem_activation,
+            "mlp_ratio": mlp_ratio,
+            "norm": norm,
+            "paths": sorted(set(paths)),
+            "ramp": ramp,
+            "downsample": downsample,
+            "upsample": upsample,
+        }
+
+    def get_extra_state(self) -> Tensor:
+        return pack(self.architecture)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """The record is for `load_pretrained` to check. Nothing in it is restored."""
 
     def encode(self, x: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
         stem_maps = self.stem(ops.channels_last(x))

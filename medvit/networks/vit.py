@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from medvit.errors import MedvitError, check_choice
 from medvit.networks import ops
+from medvit.networks.architecture import pack, unpack
 from medvit.networks.backbone import Backbone, Level
-from medvit.networks.grids import PerAxis, Size, per_axis, product, shrink
+from medvit.networks.grids import PerAxis, Size, check_positive, per_axis, product, shrink
 from medvit.networks.layers import Block, ConvStem, attend, check_rates, init_linear
 from medvit.networks.position import LearnedPosition, Rotation, rotary_angles
 
@@ -28,7 +29,7 @@ class PatchEmbedding(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Patches do not overlap, so the convolution is a matrix product too, and runs faster as one.
-        weight = self.proj.get_parameter("weight")
+        weight: Tensor = self.proj.get_parameter("weight")
         weight = weight if self.perceptron else ops.channels_last(weight).flatten(1)
         sizes = dict(zip("ijk", self.patch, strict=False))
         pattern = "b (x i) (y j) (z k) c -> b x y z (i j k c)" if x.ndim == 5 else "b (x i) (y j) c -> b x y (i j c)"
@@ -96,8 +97,8 @@ class ViT(Backbone):
         check_choice("embedding", embedding, ["conv", "perceptron", "stem"])
         check_choice("position", position, ["learned", "rotary", "both"])
         check_rates(dropout=dropout, embedding_dropout=embedding_dropout, drop_path=drop_path)
-        if min(width, depth, heads, mlp_width) < 1:
-            raise MedvitError("width, depth, heads and mlp_width must each be at least 1.")
+        check_positive(width=width, depth=depth, heads=heads, mlp_width=mlp_width, head_dim=head_dim)
+        check_positive(stem_widths=stem_widths, norm_eps=norm_eps)
         if head_dim is None and width % heads:
             raise MedvitError(f"{heads} heads do not divide a width of {width}. Change one, or give head_dim.")
         dims = len(img_size)
@@ -112,6 +113,8 @@ class ViT(Backbone):
         self.stem_levels = []
         projected = self.patch_size
         if embedding == "stem":
+            if not stem_widths:
+                raise MedvitError("stem_widths is empty. Give at least one layer, or use embedding: conv.")
             steps = [per_axis(stride, dims, "stem_strides") for stride in stem_strides]
             self.stem = ConvStem(in_channels, stem_widths, steps, norm)
             self.stem_levels = [Level(size, product(steps[: i + 1], dims)) for i, size in enumerate(stem_widths)]
@@ -134,6 +137,32 @@ class ViT(Backbone):
         self.norm = nn.LayerNorm(width, eps=norm_eps)
         self.levels = [Level(width, self.patch_size)] * depth
         self.apply(init_linear)
+        self.architecture = {
+            "family": "vit",
+            "width": width,
+            "depth": depth,
+            "heads": heads,
+            "head_dim": self.head_dim,
+            "mlp_width": mlp_width,
+            # A perceptron is the same function as a convolution.
+            **(
+                {"embedding": "stem", "stem_widths": list(stem_widths), "norm": norm}
+                if self.stem
+                else {"embedding": "conv"}
+            ),
+            "position": position,
+            "patch": projected,
+        }
+
+    def get_extra_state(self) -> Tensor:
+        return pack({**self.architecture, "norm_eps": self.norm.eps})
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """`norm_eps` travels with the weights, so that a pretrained model's survives saving and loading."""
+        eps = unpack(state)["norm_eps"]
+        for module in self.modules():
+            if isinstance(module, nn.LayerNorm):
+                module.eps = eps
 
     def _check_size(self, size: Sequence[int]) -> None:
         if any(length < patch for length, patch in zip(size, self.patch_size, strict=True)):
@@ -170,7 +199,8 @@ class ViT(Backbone):
         return stem_maps, maps, hidden[-1][:, 0] if self.prefix else None
 
     def layer_groups(self) -> list[list[nn.Module]]:
-        embedding = [part for part in (self.stem, self.patches, self.position, self.class_token) if part is not None]
+        parts = (self.stem, self.patches, self.position, self.class_token)
+        embedding: list[nn.Module] = [part for part in parts if part is not None]
         groups: list[list[nn.Module]] = [embedding, *([block] for block in self.blocks)]
         groups[-1].append(self.norm)
         return groups

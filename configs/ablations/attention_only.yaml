@@ -1,0 +1,3 @@
+# iFormer with the low-frequency path alone.
+model_args:
+  paths: [attention]

@@ -1,0 +1,3 @@
+# Max-pooling before attention, in place of average pooling.
+model_args:
+  downsample: max

@@ -1,0 +1,3 @@
+# iFormer with the two high-frequency paths alone.
+model_args:
+  paths: [conv, maxpool]

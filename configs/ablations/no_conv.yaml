@@ -1,0 +1,3 @@
+# iFormer without the depthwise convolution path.
+model_args:
+  paths: [maxpool, attention]

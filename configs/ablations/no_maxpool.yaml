@@ -1,0 +1,3 @@
+# iFormer without the max-pooling path.
+model_args:
+  paths: [conv, attention]

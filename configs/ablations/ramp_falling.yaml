@@ -1,0 +1,3 @@
+# Attention's share of the channels falls with depth.
+model_args:
+  ramp: falling

@@ -1,0 +1,3 @@
+# Linear interpolation after attention, in place of nearest-neighbour upsampling.
+model_args:
+  upsample: linear

@@ -1,0 +1,228 @@
+"""`load_pretrained`: starting weights from another network, fitted to this one or refused."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medvit.errors import MedvitError, abridge
+from medvit.networks import inflate, remap
+from medvit.networks.architecture import KEY, Architecture, pack, unpack
+from medvit.networks.backbone import Backbone
+from medvit.networks.factory import create_model
+from medvit.networks.presets import PRESETS
+from medvit.networks.remap import PATCHES, POSITIONS, TOKEN, Remapped
+from medvit.networks.sources import Weights, read_checkpoint
+
+# Parts that depend on the task, the classes or the strides. Each is loaded whole if it fits, and otherwise left new.
+OPTIONAL = re.compile(
+    r"(head|norms\.\d+|decoder\.\d+|detail\.layers\.\d+|backbone\.class_token|.*\.attention\.(down|up))\."
+)
+BASELINE_OPTIONAL = re.compile(
+    r"(out|output_block|conv_final\.2|class_layers\.out|fc|.*\.norm_cross_attn|.*\.cross_attn)\."
+)
+READS_IMAGE = re.compile(
+    r"((backbone\.stem|detail)\.layers\.0\.conv|swinViT\.patch_embed\.proj|convInit\.conv|features\.conv0|conv1"
+    r"|(encoder1\.layer|input_block|skip_layers\.downsample)\.conv[13]\.conv)\.weight"
+)
+UNETR_PATCHES, UNETR_POSITIONS = "vit.patch_embedding.patch_embeddings.", "vit.patch_embedding.position_embeddings"
+ADAPTABLE = ("norm_eps", "patch")  # recorded, but free to differ
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """The network's keys that were `loaded` as they were, `resized`, or left `new`, and the checkpoint's `unused`."""
+
+    loaded: tuple[str, ...]
+    resized: tuple[str, ...]
+    new: tuple[str, ...]
+    unused: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        groups = {"Resized": self.resized, "Left new": self.new, "Unused": self.unused}
+        lines = [f"{label} {len(keys)}: {abridge(keys, 3)}." for label, keys in groups.items() if keys]
+        return "\n".join([f"Loaded {len(self.loaded)} tensors.", *lines, *self.notes])
+
+
+def load_pretrained(network: nn.Module, source: str) -> LoadReport:
+    """Load a file, a medvit run, or a Hugging Face folder or name. After an error the network is unchanged."""
+    if isinstance(network, Backbone):
+        network = nn.ModuleDict({"backbone": network})
+    state = network.state_dict()
+    try:
+        checkpoint = read_checkpoint(str(source))
+        weights = {k: v.float() if v.is_floating_point() else v for k, v in checkpoint.weights.items()}
+        if KEY in state:
+            fitted, report = _fit_backbone(remap.remap(weights, checkpoint.config), state, network)
+            if "classification_head.0.weight" in weights and "head.weight" in fitted and not network.tanh:
+                note = "MONAI put a Tanh on these logits. Set model_args: {tanh: true} to reproduce its outputs."
+                report = replace(report, notes=(*report.notes, note))
+        else:
+            fitted, report = _fit_baseline(weights, state, network)
+        if not fitted:
+            raise MedvitError("nothing in it fits the network. Set model to the one that it was trained as.")
+        if broken := [key for key, value in fitted.items() if not value.isfinite().all()]:
+            raise MedvitError(f"it has NaN or infinite values in {abridge(broken, 3)}. Use another checkpoint.")
+    except MedvitError as error:
+        raise MedvitError(f"pretrained: {source}: {error}") from error.__cause__
+    network.load_state_dict({**state, **fitted})
+    return report
+
+
+def _fit_backbone(source: Remapped, state: Weights, network: nn.Module) -> tuple[Weights, LoadReport]:
+    wanted = unpack(state[KEY])
+    _check_architecture(source.architecture, wanted)
+    target = {key: value for key, value in state.items() if key != KEY}
+    trained = remap.match_block_options(source.weights, target)
+    notes = source.notes
+    if TOKEN in trained and TOKEN not in target:
+        notes += ("The network has no class token, so its features start close to the checkpoint's, not equal.",)
+
+    # The norm of an iFormer's last stage comes last, whichever stages the classifier pools.
+    last, last_wanted = (remap.count_modules(keys, "norms.") - 1 for keys in (trained, target))
+    if last != last_wanted and min(last, last_wanted) == 0:
+        trained = remap.rename(
+            trained, [(rf"^norms\.(?!{last}\.)", "other_norms."), (r"^norms\.\d+", f"norms.{last_wanted}")]
+        )
+    resized = {}
+    if PATCHES in trained:
+        resized = _fit_embedding(trained, target, wanted["patch"], source.architecture.get("patch"))
+    segments = [any(key.startswith("decoder.") for key in keys) for keys in (trained, target)]
+    same_head = (
+        segments[0] == segments[1]
+        and (TOKEN in trained) == (TOKEN in target)
+        and source.pool in (None, getattr(network, "pool", None))
+    )
+    fitted = {key: resized.get(key, _fit_tensor(key, value, target.get(key))) for key, value in trained.items()}
+    if not same_head:
+        fitted = {key: value for key, value in fitted.items() if not key.startswith("head.")}
+    required = {key for key in (*trained, *target) if key.startswith("backbone.") and not OPTIONAL.match(key)}
+    fitted = _select(fitted, target, required, OPTIONAL)
+    report = _report(fitted, trained, target, notes)
+    if "norm_eps" in wanted:
+        fitted[KEY] = pack(wanted | {"norm_eps": source.architecture["norm_eps"]})
+    return fitted, report
+
+
+def _fit_baseline(weights: Weights, target: Weights, network: nn.Module) -> tuple[Weights, LoadReport]:
+    """Weights of the same architecture. A UNETR also takes a MONAI ViT as its encoder."""
+    if KEY in weights:
+        _check_architecture(unpack(weights[KEY]), {"family": type(network).__name__})
+    trained, scope, resized, notes = weights, "", {}, tuple[str, ...]()
+    if UNETR_POSITIONS in target:
+        kernel = next(key for key in target if key.startswith(UNETR_PATCHES) and key.endswith("weight"))
+        scope, notes = "" if UNETR_POSITIONS in weights else "vit.", (remap.UNKNOWN_HEADS,)
+        rules = [
+            (r"^(patch_embedding|blocks|norm)\.", r"vit.\1."),
+            (re.escape(UNETR_PATCHES) + r"(1\.)?", kernel.removesuffix("weight")),
+        ]
+        trained = remap.rename(weights, rules)
+        if kernel in trained and UNETR_POSITIONS in trained:
+            unetr: Any = network
+            table = target[UNETR_POSITIONS].unflatten(1, unetr.feat_size)
+            theirs = {PATCHES: trained[kernel], POSITIONS: trained[UNETR_POSITIONS]}
+            fit = _fit_embedding(theirs, {PATCHES: target[kernel], POSITIONS: table}, unetr.patch_size, None)
+            resized = {kernel: fit[PATCHES], UNETR_POSITIONS: fit[POSITIONS].flatten(1, -2)}
+    fitted = {key: resized.get(key, _fit_tensor(key, value, target.get(key))) for key, value in trained.items()}
+    required = {key for key in (*trained, *target) if key.startswith(scope) and not BASELINE_OPTIONAL.match(key)}
+    for key in trained.keys() & target.keys():
+        # DynUNet's upsampling kernels are as large as its strides, which follow the spacing.
+        if ".transp_conv." in key and trained[key].shape[:2] == target[key].shape[:2]:
+            required.discard(key)
+    fitted = _select(fitted, target, required, BASELINE_OPTIONAL)
+    return fitted, _report(fitted, trained, target, notes)
+
+
+def _check_architecture(trained: Architecture, wanted: Architecture) -> None:
+    if not _differences(trained, wanted):
+        return
+    with torch.device("meta"):  # a preset's architecture, without allocating its weights
+        names = [name for name, preset in PRESETS.items() if preset.family == trained["family"]]
+        presets = {name: unpack(create_model(name, "classification").state_dict()[KEY]) for name in names}
+    name = min(presets, key=lambda name: len(_differences(trained, presets[name])))
+    needed = _differences(trained, presets[name])
+    args = json.dumps(needed).replace('"', "") if needed else ""
+    key, value = next(iter(_differences(trained, wanted).items()))
+    raise MedvitError(
+        f"it has {key} {value} and the network has {wanted.get(key)}. "
+        f"Set model: {name}, with {f'model_args: {args}' if args else 'no model_args that change its architecture'}."
+    )
+
+
+def _differences(trained: Architecture, wanted: Architecture) -> Architecture:
+    return {key: value for key, value in trained.items() if key not in ADAPTABLE and value != wanted.get(key)}
+
+
+def _fit_embedding(trained: Weights, target: Weights, patch: list[int], trained_patch: list[int] | None) -> Weights:
+    """A ViT's patch projection and position table."""
+    weight, channels = trained[PATCHES], remap.as_kernel(target[PATCHES], patch).shape[1]
+    if weight.ndim == 2:
+        weight = remap.as_kernel(weight, trained_patch or remap.perceptron_patch(weight.shape[1], patch, channels))
+    dims = weight.ndim - 2
+    if dims > len(patch):
+        raise MedvitError("3D weights cannot start a 2D network. Use a 2D checkpoint.")
+    kernel = inflate.fit_patch(inflate.fit_channels(weight, channels), patch)
+    fitted = {PATCHES: kernel if target[PATCHES].ndim > 2 else kernel.movedim(1, -1).flatten(1)}
+    if POSITIONS in trained and POSITIONS in target:
+        grid = target[POSITIONS].shape[1:-1]
+        fitted[POSITIONS] = inflate.fit_positions(remap.as_table(trained[POSITIONS], dims, grid), grid)
+    return fitted
+
+
+def _fit_tensor(key: str, value: Tensor, wanted: Tensor | None) -> Tensor:
+    if wanted is None or value.ndim < 4:
+        return value
+    if value.ndim > wanted.ndim > 3:
+        raise MedvitError("3D weights cannot start a 2D network. Use a 2D checkpoint.")
+    if key.endswith(".position.table"):
+        return inflate.fit_positions(value, wanted.shape[1:-1])
+    if READS_IMAGE.fullmatch(key):
+        value = inflate.fit_channels(value, wanted.shape[1])
+    if value.ndim < wanted.ndim and wanted.shape[-1] % 2:
+        value = inflate.inflate_kernel(value, wanted.shape[-1])
+    return value
+
+
+def _select(fitted: Weights, target: Weights, required: set[str], optional: re.Pattern[str]) -> Weights:
+    """The tensors to load. Every required key must fit, and an optional part must fit as a whole."""
+
+    def shape(weights: Weights, key: str) -> object:
+        return tuple(weights[key].shape) if key in weights else "absent"
+
+    def part(key: str) -> str:
+        return found[0] if (found := optional.match(key)) else key
+
+    misfits = [key for key in {**fitted, **target} if shape(fitted, key) != shape(target, key)]
+    if wrong := [key for key in misfits if key in required and not key.endswith("num_batches_tracked")]:
+        fix = "Set model and model_args to those that it was trained with."
+        if all(key.endswith("qkv.bias") for key in wrong):
+            fix = f"Set model_args: {{qkv_bias: {str(wrong[0] in fitted).lower()}}}."
+        raise MedvitError(
+            f"{len(wrong)} of its tensors do not match: {wrong[0]} is {shape(fitted, wrong[0])} in the checkpoint "
+            f"and {shape(target, wrong[0])} in the network. {fix}"
+        )
+    skipped = set(map(part, misfits))
+    return {key: value for key, value in fitted.items() if part(key) not in skipped}
+
+
+def _report(fitted: Weights, trained: Weights, target: Weights, notes: Iterable[str]) -> LoadReport:
+    resized = tuple(key for key in target if key in fitted and not _same_values(fitted[key], trained[key]))
+    return LoadReport(
+        loaded=tuple(key for key in target if key in fitted and key not in resized),
+        resized=resized,
+        new=tuple(key for key in target if key not in fitted),
+        unused=tuple(key for key in trained if key not in fitted),
+        notes=tuple(notes),
+    )
+
+
+def _same_values(fitted: Tensor, trained: Tensor) -> bool:
+    """True also of a flat position table that was only given its grid."""
+    return fitted.shape == trained.shape or (
+        trained.ndim == 3 and fitted.numel() == trained.numel() and bool(fitted.flatten(1, -2).equal(trained))
+    )
