@@ -94,7 +94,7 @@ def precision_recall_figure(truth_indices: ArrayLike, probabilities: ArrayLike, 
         lines += axes.plot(recall, precision, color=shade, drawstyle="steps-post")
         axes.axhline(truth.mean(), color=shade, linestyle=":", linewidth=1, alpha=0.6)
         labels.append(f"{name} (AP {average_precision_score(truth, values):.3f})")
-    _name_lines(axes, lines, labels)
+    _name_lines(axes, lines, labels, "lower left")
     return figure
 
 

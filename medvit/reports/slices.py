@@ -91,7 +91,7 @@ def contact_sheet(views: Sequence[View], class_names: Sequence[str]) -> Figure:
         left, bottom = GAP + i % columns * (PANEL + GAP), height - (i // columns + 1) * (PANEL + HEADER)
         window, overlay = _window([_cut(view.image, axis, centre)]), None if labels is None else _label_colours(labels)
         _draw(_panel(figure, left, bottom, PANEL, PANEL), view, axis, centre, window, overlay)
-        _title(figure, left + PANEL / 2, bottom + PANEL + HEADER / 3, clip(view.title, 26))
+        _title(figure, left + PANEL / 2, bottom + PANEL + HEADER / 3, clip(view.title, 24), size=9)
     _legend(figure, entries, columns)
     return figure
 
@@ -132,7 +132,7 @@ def _label_colours(labels: np.ndarray) -> np.ndarray:
 
 def _heat_colours(heat: np.ndarray, peak: float) -> np.ndarray:
     share = np.clip(heat / (peak or 1), 0, 1).astype(float)
-    return colormaps["inferno"](share, alpha=0.7 * np.sqrt(share))
+    return colormaps["inferno"](0.2 + 0.7 * share, alpha=0.6 * np.sqrt(share))
 
 
 def _panel(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
@@ -140,7 +140,7 @@ def _panel(figure: Figure, left: float, bottom: float, width: float, height: flo
     return figure.add_axes((left / across, bottom / up, width / across, height / up))
 
 
-def _title(figure: Figure, x: float, y: float, text: str, size: int = 9, **options: object) -> None:
+def _title(figure: Figure, x: float, y: float, text: str, size: int = 10, **options: object) -> None:
     place = {"transform": figure.dpi_scale_trans, "ha": "center", "va": "center"}
     figure.text(x, y, text, {**place, **options}, size=size, color=INK, parse_math=False)
 
@@ -157,9 +157,9 @@ def _draw(
     axes.set_axis_off()
     if view.oriented:
         axes.set_xlim(across_mm, 0)
-        badge = {"facecolor": "black", "alpha": 0.6, "pad": 1.5, "linewidth": 0}
+        badge = {"facecolor": "black", "alpha": 0.7, "pad": 1.5, "linewidth": 0}
         for side, x, align in zip(PLANES[axis][1], (0.02, 0.98), ("left", "right"), strict=True):
-            axes.text(x, 0.5, side, transform=axes.transAxes, ha=align, va="center", color="white", size=8, bbox=badge)
+            axes.text(x, 0.5, side, transform=axes.transAxes, ha=align, va="center", color="white", size=11, bbox=badge)
 
 
 def _legend_entries(cuts: Sequence[np.ndarray], class_names: Sequence[str]) -> list[tuple[str, str]]:

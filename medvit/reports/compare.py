@@ -1,0 +1,146 @@
+"""One table of runs, with paired intervals on their differences from the first."""
+
+import json
+import math
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from medvit.data.documents import read_json
+from medvit.data.tables import read_own_table
+from medvit.errors import MedvitError, abridge, check_choice
+from medvit.metrics import classification, segmentation
+from medvit.metrics.intervals import Statistic, paired_difference
+from medvit.reports.comparison import Comparison, Entry
+
+PLACES = ("dataset_dir", "output_dir", "cache_dir", "plan_file")
+# Each task's headline score, how to compute it, and the column of cases.csv that depends on the labels alone.
+HEADLINES = {
+    "segmentation": ("mean_dice", segmentation.headline, "truth_ml"),
+    "classification": ("auc", classification.headline, "label"),
+}
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: Path
+    task: str
+    classes: frozenset[str]
+    truth: Mapping[tuple[str, str], Any]
+    statistic: Statistic
+    units: Sequence[Hashable]
+    score: float
+    settings: Mapping[str, Any] | None
+    seed: Any
+    training: Mapping[str, Any]
+
+
+def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
+    """Compare run folders, or folders of scores. With `output_dir`, write compare.csv, .md and .tex there."""
+    folders = [Path(run).resolve() for run in runs]
+    if not folders or len(set(folders)) < len(folders):
+        raise MedvitError("Give one or more run folders to compare, each once.")
+    loaded = [_load(folder) for folder in folders]
+    for run in loaded[1:]:
+        _check_paired(loaded[0], run)
+    groups = _group_seeds(loaded)
+    units = min((run.units for run in loaded), key=lambda found: len(set(found)))  # patients, if any run knows them
+    known = [group[0].settings for group in groups if group[0].settings is not None]
+    keys = dict.fromkeys(key for settings in known for key in settings)
+    differing = [key for key in keys if any(settings.get(key) != known[0].get(key) for settings in known)]
+    root = os.path.commonpath([folder.parent for folder in folders])
+
+    entries = []
+    for group in groups:
+        difference, interval = None, None
+        if group is not groups[0]:
+            reference, other = ([run.statistic for run in side] for side in (groups[0], group))
+            difference, interval = paired_difference(reference, other, units)
+        entries.append(
+            Entry(
+                runs=[run.folder.relative_to(root).as_posix() for run in group],
+                settings={key: _as_text((group[0].settings or {}).get(key)) for key in differing},
+                scores=[run.score for run in group],
+                difference=difference,
+                interval=interval,
+                parameters=group[0].training.get("parameters"),
+                minutes=fmean(times) if None not in (times := [run.training.get("minutes") for run in group]) else None,
+            )
+        )
+    comparison = Comparison(HEADLINES[loaded[0].task][0], len(units), entries)
+    if output_dir is not None:
+        comparison.write(Path(output_dir))
+    return comparison
+
+
+def _load(folder: Path) -> _Run:
+    scores = folder if (folder / "summary.json").is_file() else folder / "eval"
+    if not ((scores / "summary.json").is_file() and (scores / "cases.csv").is_file()):
+        raise MedvitError(
+            f"{folder} has no eval/summary.json and eval/cases.csv. Give a finished run, or medvit evaluate's output."
+        )
+    summary, rows = read_json(scores / "summary.json"), read_own_table(scores / "cases.csv")
+    settings_file = folder / "configs" / "settings.json"
+    try:
+        check_choice(f"{scores / 'summary.json'}: task", summary["task"], HEADLINES)
+        key, headline, truth_column = HEADLINES[summary["task"]]
+        statistic, units = headline(rows)
+        truth = {(row["case"], row.get("class", "")): row[truth_column] for row in rows}
+        classes = frozenset(summary["classes"])
+        settings = _flatten(read_json(settings_file)) if settings_file.is_file() else None
+    except MedvitError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise MedvitError(f"{folder}: its results are not as medvit writes them ({error!r}). Score it again.") from None
+    score = statistic(np.ones(len(units)))
+    if math.isnan(score):
+        raise MedvitError(f"{folder} has no {key} to compare. The notes in its summary.json say why.")
+    seed = settings.pop("seed", None) if settings else None
+    training = summary.get("training") or {}
+    return _Run(folder, summary["task"], classes, truth, statistic, units, score, settings, seed, training)
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """One entry per leaf, so that only the part of `model_args` that differs is listed."""
+    flat = {}
+    for key, value in settings.items():
+        if key not in PLACES:
+            flat |= _flatten(value, f"{prefix}{key}::") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_text, value))}]"
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _check_paired(first: _Run, run: _Run) -> None:
+    both = f"{first.folder} and {run.folder}"
+    if run.task != first.task:
+        raise MedvitError(f"{both} have different tasks, {first.task} and {run.task}. Compare runs of one task.")
+    fix = "Use the same fold, or score both on one set with medvit evaluate."
+    if unshared := sorted({case for case, _ in first.truth} ^ {case for case, _ in run.truth}):
+        raise MedvitError(f"{both} were scored on different cases: only one has {abridge(unshared)}. {fix}")
+    if unshared := sorted(first.classes ^ run.classes):
+        raise MedvitError(f"{both} were scored on different classes: only one has {abridge(unshared)}.")
+    if changed := sorted({key[0] for key, value in first.truth.items() if run.truth.get(key) != value}):
+        raise MedvitError(f"{both} were scored against different labels for {abridge(changed)}. {fix}")
+
+
+def _group_seeds(runs: Sequence[_Run]) -> list[list[_Run]]:
+    """A run that repeats a seed is no new sample of its group, so it starts a row of its own."""
+    groups: list[list[_Run]] = []
+    for run in runs:
+        for group in groups:
+            if run.settings is not None and all(m.settings == run.settings and m.seed != run.seed for m in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    return groups

@@ -1,0 +1,152 @@
+"""Where a network looks: Grad-CAM and attention maps, on the grid of its input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medvit.errors import MedvitError
+from medvit.networks import ViT
+from medvit.networks.classifier import Classifier
+from medvit.networks.grids import Size, product, shrink
+from medvit.networks.layers import split_heads
+from medvit.networks.mixer import AttentionPath
+from medvit.networks.position import rotary_angles
+from medvit.reports.probing import Model, models_in, recording
+
+MAX_ATTENTION_VALUES = 2**24  # held at once, whatever the number of tokens
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Where a map's positions lie: `stride` voxels apart, each the mean of a block of `pool` finer positions."""
+
+    stride: Size
+    pool: Size = (1, 1, 1)
+
+    def enlarge(self, values: Tensor, size: Sequence[int]) -> Tensor:
+        """Interpolate one value per position to voxels.
+
+        A padded, strided convolution centres position i on voxel i × stride. Stretching the map over the image
+        would move it by half a stride.
+        """
+        values = values.float().reshape(shrink(size, self.stride))
+        for axis, (length, stride, pool) in enumerate(zip(size, self.stride, self.pool, strict=True)):
+            last = values.shape[axis] - 1
+            at = (torch.arange(length, device=values.device) / stride - (pool - 1) / (2 * pool)).clamp(0, last)
+            moved = values.movedim(axis, -1)
+            values = moved[..., at.floor().long()].lerp(moved[..., at.ceil().long()], at.frac()).movedim(-1, axis)
+        return values
+
+
+def _token_grid(vit: ViT) -> _Grid:
+    finer = vit.stem_levels[-1].stride if vit.stem_levels else (1, 1, 1)
+    return _Grid(vit.patch_size, shrink(vit.patch_size, finer))
+
+
+def _relative(heat: Tensor) -> Tensor:
+    return heat / heat.max() if heat.max() > 0 else heat
+
+
+def grad_cam(network: nn.Module, x: Tensor, target: int, sigmoid: bool = False) -> Tensor:
+    """Grad-CAM (Selvaraju et al. 2017) of output channel `target`, (x, y, z) from 0 to 1.
+
+    A classifier's score is the class's logit. A segmenter's is the sum of its logits where it is predicted: the
+    most probable class, or above one half if `sigmoid`. The map is all 0 if nothing speaks for the class.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        heats = [_grad_cam(model, x.detach().clone(), target, sigmoid) for model in models_in(network, x)]
+    return _relative(torch.stack(heats).mean(0))
+
+
+def _cam_layers(model: Model) -> dict[tuple[str, _Grid], nn.Module]:
+    """The maps that the head reads, one for each resolution. The last alone can be as coarse as 3 × 3 × 3."""
+    backbone: Any = model.backbone
+    layers: dict[tuple[str, _Grid], nn.Module] = {}
+    if backbone.stem_levels and (not isinstance(model, Classifier) or model.pool == "mean_max"):
+        layers["stem", _Grid(backbone.stem_levels[-1].stride)] = backbone.stem
+    if isinstance(backbone, ViT):
+        # A class token does not depend on the last block's patch tokens, only on those that enter it.
+        reads_token = isinstance(model, Classifier) and model.pool == "cls"
+        layers["tokens", _token_grid(backbone)] = (
+            backbone.blocks[-1].get_submodule("norm1") if reads_token else backbone.norm
+        )
+    else:
+        read = (
+            zip(model.taps, model.norms, strict=True) if isinstance(model, Classifier) else enumerate(backbone.stages)
+        )
+        layers |= {(f"stage {i}", _Grid(backbone.levels[i].stride)): module for i, module in read}
+    return layers
+
+
+def _grad_cam(model: Model, x: Tensor, target: int, sigmoid: bool) -> Tensor:
+    with recording(model, _cam_layers(model)) as outputs:
+        logits = model(x.requires_grad_())[0]  # a frozen network would otherwise record no graph
+        if not 0 <= target < len(logits):
+            raise MedvitError(f"The class index is {target}. Give one from 0 to {len(logits) - 1}.")
+        score = logits[target]
+        if not isinstance(model, Classifier):
+            score = score[score > 0 if sigmoid else logits.argmax(0) == target].sum()
+        maps = [output[-1] if name == "stem" else output for (name, _), output in outputs.items()]
+        gradients = torch.autograd.grad(score, maps)
+    heat = torch.zeros(x.shape[2:], device=x.device)
+    for (_, grid), features, gradient in zip(outputs, maps, gradients, strict=True):
+        count = torch.Size(shrink(x.shape[2:], grid.stride)).numel()
+        features, gradient = (part.detach().flatten(0, -2)[-count:].float() for part in (features, gradient))
+        # Summed gradients, not mean ones, keep maps of all resolutions in the score's units.
+        heat += grid.enlarge(features @ gradient.sum(0), x.shape[2:])
+    return heat.relu()
+
+
+@torch.no_grad()
+def attention_map(network: nn.Module, x: Tensor) -> Tensor:
+    """A ViT's attention rollout, or the attention that each place receives in an iFormer, (x, y, z) from 0 to 1."""
+    heats = [(_rollout if isinstance(model.backbone, ViT) else _received)(model, x) for model in models_in(network, x)]
+    heat = torch.stack(heats).mean(0)
+    return _relative(heat - heat.min())
+
+
+def _follow(weights: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """`weights @ attention`, averaged over heads, a few queries at a time. q and k are (1, heads, tokens, d)."""
+    _, heads, tokens, width = q.shape
+    step = max(MAX_ATTENTION_VALUES // (heads * tokens), 1)
+    total = torch.zeros_like(weights)
+    for part, queries in zip(weights.split(step), q[0].float().split(step, dim=1), strict=True):
+        total += (part @ (queries * width**-0.5 @ k[0].float().mT).softmax(-1)).mean(0)
+    return total
+
+
+def _rollout(model: Model, x: Tensor) -> Tensor:
+    """Abnar and Zuidema 2020. Following one row from the output down needs no product of whole matrices."""
+    vit: Any = model.backbone
+    with recording(model, {block.mixer: block.mixer.qkv for block in vit.blocks}) as outputs:
+        tokens = vit.hidden_states(x)[-1].shape[1]
+    grid = shrink(x.shape[2:], vit.patch_size)
+    rotation = rotary_angles(grid, vit.head_dim, vit.prefix, x.device) if vit.rotary else None
+    weights = torch.zeros(tokens, device=x.device)
+    read = 1 if vit.prefix else tokens  # the class token, or all tokens alike
+    weights[:read] = 1 / read
+    for attention, qkv in reversed(outputs.items()):
+        weights = (weights + _follow(weights, *split_heads(qkv, attention.heads, rotation)[:2])) / 2
+    return _token_grid(vit).enlarge(weights[vit.prefix :], x.shape[2:])
+
+
+def _received(model: Model, x: Tensor) -> Tensor:
+    """The mean over blocks of the attention that a position gets, where 1 is an even share."""
+    iformer: Any = model.backbone
+    projections = {
+        (path, _Grid(product([level.stride, path.pool], 3), path.pool)): path.qkv
+        for level, stage in zip(iformer.levels, iformer.stages, strict=True)
+        for path in stage.modules()
+        if isinstance(path, AttentionPath)
+    }
+    if not projections:
+        raise MedvitError("This iFormer has no attention path (model_args: paths), so it has no attention map.")
+    with recording(model, projections) as outputs:
+        iformer.encode(x)
+    heat = torch.zeros(x.shape[2:], device=x.device)
+    for (path, grid), qkv in outputs.items():
+        heat += grid.enlarge(_follow(heat.new_ones(qkv.shape[1]), *split_heads(qkv, path.heads)[:2]), x.shape[2:])
+    return heat / len(outputs)

@@ -1,0 +1,61 @@
+"""The iFormer paper's frequency analysis (Si et al. 2022) in 3D: which frequencies a network's maps keep."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medvit.networks import ViT
+from medvit.reports.probing import Model, models_in, recording
+
+VIT_DEPTHS = 4
+FLOOR = 1e-7  # of the largest amplitude: float32 holds nothing below it
+
+
+def radial_spectrum(features: Tensor) -> np.ndarray:
+    """From (channels, x, y, z) to (2, points): frequencies in cycles per position, and relative log amplitudes.
+
+    The amplitude is averaged over channels and over spherical shells, and is relative to that at frequency 0.
+    """
+    grid, longest = features.shape[1:], max(features.shape[1:])
+    amplitude = torch.stack([torch.fft.fftn(part.float(), dim=(1, 2, 3)).abs().sum(0) for part in features.split(32)])
+    radius = np.linalg.norm(np.meshgrid(*map(np.fft.fftfreq, grid), indexing="ij"), axis=0)
+    shell, points = np.rint(radius * longest).astype(int).ravel(), longest // 2 + 1
+    mean = np.bincount(shell, amplitude.sum(0).flatten().cpu().numpy())[:points] / np.bincount(shell)[:points]
+    logs = np.log(np.maximum(mean, FLOOR * mean.max() or 1))
+    return np.stack([np.arange(points) / longest, logs - logs[0]])
+
+
+@torch.no_grad()
+def spectra(network: nn.Module, x: Tensor) -> dict[str, np.ndarray]:
+    """`radial_spectrum` of an iFormer's `stage 1`, `stage 1/conv` and so on, or of a few of a ViT's blocks.
+
+    A mixer path's curve is the mean over its stage's blocks, and an ensemble's is the mean over its members.
+    """
+    curves = defaultdict(list)
+    for model in models_in(network, x):
+        for name, features in (_vit_maps if isinstance(model.backbone, ViT) else _iformer_maps)(model, x):
+            if max(features.shape[1:]) > 1:
+                curves[name].append(radial_spectrum(features))
+    return {name: np.mean(found, axis=0) for name, found in curves.items()}
+
+
+def _vit_maps(model: Model, x: Tensor) -> list[tuple[str, Tensor]]:
+    with recording(model, {}):
+        maps = model.forward_features(x)
+    depths = np.unique(np.linspace(0, len(maps) - 1, VIT_DEPTHS).round().astype(int))
+    return [(f"block {depth + 1}", maps[depth][0]) for depth in depths]
+
+
+def _iformer_maps(model: Model, x: Tensor) -> list[tuple[str, Tensor]]:
+    iformer: Any = model.backbone
+    modules = {}
+    for number, stage in enumerate(iformer.stages, 1):
+        modules[f"stage {number}", stage] = stage
+        for block in stage.blocks:
+            modules |= {(f"stage {number}/{name}", path): path for name, path in block.mixer.paths.items()}
+    with recording(model, modules) as outputs:
+        iformer.encode(x)
+    return [(name, outputs[name, module][0].movedim(-1, 0)) for name, module in modules]
