@@ -25,7 +25,7 @@ def list_entries(path: Path, description: dict[str, Any]) -> list[Entry]:
     lists = {key: value for key, value in description.items() if key in SPLIT_NAMES and value}
     if not lists and isinstance(description.get("dataset"), dict):
         lists = {"training": list(description["dataset"].values())}
-    found = []
+    found: list[Entry] = []
     for key, items in lists.items():
         if not isinstance(items, list):
             raise MedvitError(f'{path}: "{key}" must be a list of cases, not {str(items)[:40]}.')

@@ -15,6 +15,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 200_000
 MAX_NESTING = 64
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 _TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"values are nested more than {MAX_NESTING} deep, which is the limit"
@@ -29,7 +30,9 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     if len(content) > max_bytes:
         raise MedvitError(f"{path} is larger than {max_bytes / 2**20:g} MiB, the limit for this kind of file.")
     # Paths and ids look like noise to the detector, so no candidate is dropped for that.
-    match = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=float("inf")).best()
+    matches = from_bytes(content, cp_isolation=ENCODINGS, threshold=float("inf"), preemptive_behaviour=False)
+    # Its own ranking reads a short UTF-8 file as cp1252 at times.
+    match = min(matches, key=lambda found: "utf_8" not in found.could_be_from_charset, default=None)
     if match is None or "\0" in str(match):
         raise MedvitError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     return str(match)

@@ -18,7 +18,7 @@ _LOCK = threading.Lock()
 _MAX_HEADER_BYTES = 2**20
 
 
-def read_header(path: Path, image_io: str = "") -> Any:
+def read_header(path: Path, image_io: str) -> Any:
     """A SimpleITK reader that knows the file's geometry and tags, and has read no voxels."""
     import SimpleITK as sitk
 
@@ -55,7 +55,7 @@ def affine_of(reader: Any) -> np.ndarray:
 
 
 def read_itk(path: Path, dtype: type | None) -> Volume:
-    reader = read_header(path)
+    reader = read_header(path, "NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
     data = read_voxels(reader, dtype)
     oriented = re.search(r"^(space *:|(TransformMatrix|Orientation|Rotation) *=)", _header_text(path), re.M)
     return Volume(data, affine_of(reader), bool(oriented))

@@ -90,12 +90,12 @@ class Listing:
         number = re.fullmatch(r"(?:fold[ _]?)?(-?[0-9]{1,9})", fold.lower())
         mask = locate(str(record["label"]), self.source.parent) if label and self.task == "segmentation" else None
         missing = next((path for path in (*case.images, mask) if path and not exists(path)), None)
+        if not label and SPLIT_NAMES.get(split.lower()) == "test":
+            return  # Unlabelled test scans are there to be predicted.
         if missing:
             fault = describe_missing(missing) if len(self.problems) < MAX_SUGGESTIONS else f"{missing} does not exist."
         elif split and split.lower() not in SPLIT_NAMES:
             fault = f"the split {split!r} is not known. {suggest(split, ('train', 'val', 'test'))}"
-        elif not label and SPLIT_NAMES.get(split.lower()) == "test":
-            return  # Unlabelled test scans are there to be predicted.
         elif not label:
             fault = f"{case.id} has no label."
         elif isinstance(record["label"], list | dict):

@@ -31,7 +31,7 @@ _LAYOUTS = (
 
 
 def read_manifest(path: Path, task: str | None = None) -> Manifest:
-    """The labelled cases in a folder or manifest file. A folder with masks and classes is for segmentation by default."""
+    """The labelled cases in a folder or manifest file. Where there are masks and classes, masks are the default."""
     if task is not None:
         check_choice("task", task, TASKS)
     path = existing(path)
@@ -129,7 +129,9 @@ def _cases_in_file(path: Path, channels: int) -> list[Case]:
 def _cases_in_folder(folder: Path, channels: int) -> list[Case]:
     if (folder / "dataset.json").is_file() and (cases := _cases_in_file(folder / "dataset.json", channels)):
         return cases
-    scans = _scans_in(folder, "imagests") or _scans_in(folder, *IMAGE_FOLDERS) or find_scans(folder)
+    scans = find_scans(folder)
+    if all(scan.parent != folder or scan.is_dir() for scan in scans):
+        scans = _scans_in(folder, "imagests") or _scans_in(folder, *IMAGE_FOLDERS) or scans
     masks: set[Path] = set()
     for table in _with_suffix(folder, *TABLE_SUFFIXES):
         with suppress(MedvitError):  # A table of something else may lie among the scans.
@@ -149,6 +151,10 @@ def _group_channels(scans: list[Path], channels: int) -> list[Case]:
             cases.append(case_of([path]))
         else:
             groups[path.parent / stem].append((number, path))
+    endings = {tuple(sorted(number for number, _ in files)) for files in groups.values()}
+    # Several scans that all count from _0000 alike have that many channels, even if the model takes fewer.
+    if len(groups) > 1 and len(endings) == 1 and (shared := endings.pop()) == tuple(range(len(shared))):
+        channels = len(shared)
     for name, files in groups.items():
         numbers, paths = zip(*sorted(files), strict=True)
         if numbers[-1] < channels and len(set(numbers)) == len(numbers):
