@@ -90,7 +90,7 @@ class ConvStem(nn.Module):
 def attend(qkv: Tensor, heads: int, dropout: float = 0.0, rotation: Rotation | None = None) -> Tensor:
     """Self-attention: (batch, tokens, 3 × width) to (batch, tokens, width)."""
     q, k, v = split_heads(qkv, heads, rotation)
-    mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+    mixed = ops.attention(q, k, v, dropout)
     return rearrange(mixed, "batch head token d -> batch token (head d)")
 
 

@@ -1,5 +1,6 @@
 """Products, convolution, pooling and resizing of channels-last maps, (batch, *grid, channels), in 2D and 3D."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ _X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
 MIN_MULTIPLY_ADDS = 2**23
 ONEDNN_THRESHOLD = 20480  # torch uses oneDNN for a lone volume only if channels × depth × height is larger
+MAX_EXPLICIT_TOKENS = 256
 MAX_FOLDED_SAMPLE = 2**19  # elements; a larger sample is cheaper to visit alone than to copy
 
 
@@ -41,9 +43,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def pointwise_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` as a 1×1 convolution, which runs in oneDNN: on AMD processors, twice as fast as MKL's product."""
-    rows = channels_first(x.contiguous().view(1, -1, 1, x.shape[-1]))
+    # oneDNN's weight gradient works image by image, and is quickest when an image fits in the cache.
+    count = x.numel() // x.shape[-1]
+    images = math.gcd(count, 2 ** (count // (2 * MIN_ROWS)).bit_length())
+    rows = channels_first(x.contiguous().view(images, 1, -1, x.shape[-1]))
     y = F.conv2d(rows, weight[:, :, None, None], bias)
     return channels_last(y).reshape(*x.shape[:-1], -1)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0) -> Tensor:
+    """`F.scaled_dot_product_attention`, by the fastest route for the device."""
+    training_on_cpu = q.is_cpu and q.requires_grad and not dropout_p
+    if training_on_cpu and q.dtype == torch.bfloat16 and k.shape[-2] <= MAX_EXPLICIT_TOKENS:
+        return explicit_attention(q, k, v)
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p)
+
+
+def explicit_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On short bfloat16 sequences, two batched products beat the CPU's fused kernel."""
+    return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
 
 
 def plain_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:

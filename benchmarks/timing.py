@@ -1,0 +1,50 @@
+"""Clocks, the hardware's description and its matrix-product peak."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from medvit.networks import ops
+
+
+def seconds_per_call(call: Callable[[], object], device: str, calls: int = 1) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def summarize(seconds: Sequence[float]) -> dict[str, float]:
+    figures = {"median_s": statistics.median(seconds), "min_s": min(seconds), "max_s": max(seconds)}
+    return {key: round(value, 5) for key, value in figures.items()}
+
+
+def matmul_peak_gflops(device: str, dtype: torch.dtype) -> float:
+    """The best rate of a large square product, by either of torch's two routes to one."""
+    size = 8192 if device == "cuda" else 2048
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    routes = [lambda: F.linear(x, x), lambda: ops.linear(x, x)]
+    return round(2 * size**3 / min(seconds_per_call(route, device) for route in routes * 8) / 1e9, 1)
+
+
+def hardware(device: str) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "device": device,
+        "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
+        "cpu": names[0] if names else platform.processor(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+    }
