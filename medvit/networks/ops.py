@@ -12,6 +12,7 @@ _X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
 MIN_MULTIPLY_ADDS = 2**23
 ONEDNN_THRESHOLD = 20480  # torch uses oneDNN for a lone volume only if channels × depth × height is larger
+MIN_BF16_AXIS = 3
 MAX_EXPLICIT_TOKENS = 256
 MAX_FOLDED_SAMPLE = 2**19  # elements; a larger sample is cheaper to visit alone than to copy
 
@@ -75,6 +76,10 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) 
     if x.shape[-1] == 1:
         # torch reads the layout from the strides. A lone channel's is arbitrary, and must be 1 to mean channels-last.
         x = x.squeeze(-1).contiguous().unsqueeze(-1)
+    if x.is_cpu and torch.is_autocast_enabled("cpu") and torch.is_grad_enabled() and min(x.shape[1:-1]) < MIN_BF16_AXIS:
+        # On such grids oneDNN's bfloat16 weight gradient holds uninitialised memory (seen in torch 2.13).
+        with torch.autocast("cpu", enabled=False):
+            return conv(x.float(), weight, bias, stride).to(torch.get_autocast_dtype("cpu"))
     if x.ndim == 5 and _eager_cpu_float32(x) and x.shape[0] == 1 and x[0, :, :, 0].numel() <= ONEDNN_THRESHOLD:
         return halved_conv(x, weight, bias, stride)
     return plain_conv(x, weight, bias, stride)

@@ -59,6 +59,18 @@ def test_conv_of_one_volume(device, fast, depth, stride, channels):
     )
 
 
+@pytest.mark.parametrize("grid", [(1, 1, 1), (2, 2, 2), (2, 3, 2), (3, 3, 1), (4, 1, 4), (3, 3, 3), (4, 6, 4)])
+@pytest.mark.parametrize("stride", [(1, 1, 1), (2, 2, 2)])
+def test_bfloat16_conv_of_tiny_grids(device, grid, stride):
+    assert_same_operation(
+        lambda *inputs: ops.conv(*inputs, stride),
+        lambda *inputs: ops.plain_conv(*inputs, stride),
+        [(2, *grid, 128), (128, 128, 3, 3, 3), (128,)],
+        device,
+        autocast=True,
+    )
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_one_channel_image_gives_channels_last_maps(device, batch, autocast):
