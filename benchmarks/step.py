@@ -233,9 +233,9 @@ def line_up(name: str, training: bool, execution: str, eager: dict[str, Any]) ->
 
 def compare(contenders: list[list[Contender]], repeats: int, peak_gflops: float) -> dict[str, Any]:
     """Times the contenders in turn, `repeats` times over, so that a drifting machine affects all alike."""
-    rows: dict[str, Any] = {}
+    rows: dict[str, Any] = {forms[0].label: {} for forms in contenders}
     seconds: dict[Runner, list[float]] = {}
-    for forms in contenders:
+    for forms in contenders[1:] + contenders[:1]:  # the largest peer's two trials need the most room, so go first
         runner, trials = fastest(forms)
         rows[forms[0].label] = {"trials_s": trials}
         if runner is not None:
@@ -251,12 +251,14 @@ def compare(contenders: list[list[Contender]], repeats: int, peak_gflops: float)
         # A backward pass counts as two forward passes: torch's counter overstates a depthwise one.
         gflop = forward_gflop(contender.model, group.task) * group.batch * (3 if contender.training else 1)
         row |= {"gflop": round(gflop, 1), "share_of_peak": round(gflop / row["median_s"] / peak_gflops, 3)}
-        if "median_s" in rows[group.ours]:
-            row["ratio_to_ours"] = round(row["median_s"] / rows[group.ours]["median_s"], 2)
         if contender.model in group.targets:
             row["channels_last"] = contender.channels_last
             if contender.training and contender.execution == "eager":
                 row["target_ratio"] = group.targets[contender.model]
+    ours = rows[contenders[0][0].label]
+    for row in rows.values():
+        if "median_s" in row and "median_s" in ours:
+            row["ratio_to_ours"] = round(row["median_s"] / ours["median_s"], 2)
     return rows
 
 
