@@ -33,9 +33,7 @@ def list_entries(path: Path, description: dict[str, Any]) -> list[Entry]:
         for index, item in enumerate(items):
             record = _lower_keys(item) if isinstance(item, dict) else {"image": item}
             images = record.get("image", record.get("images"))
-            images = [
-                x.strip() if isinstance(x, str) else "" for x in (images if isinstance(images, list) else [images])
-            ]
+            images = [x.strip() if isinstance(x, str) else "" for x in _as_list(images)]
             split = record.get("split") if SPLIT_NAMES[key] == "train" else None
             found.append((f"{path}, {key}[{index}]", images, {**record, "split": split or SPLIT_NAMES[key]}))
     return found
@@ -45,7 +43,7 @@ def channel_names(path: Path, description: dict[str, Any]) -> tuple[str, ...]:
     names = description.get("channel_names") or description.get("modality") or []
     if isinstance(names, dict):
         names = [names[key] for key in sorted(names, key=lambda key: _integer(path, "channel", key))]
-    return tuple(str(name).strip() for name in (names if isinstance(names, list) else [names]))
+    return tuple(str(name).strip() for name in _as_list(names))
 
 
 def read_datalist(path: Path) -> Manifest:
@@ -77,13 +75,12 @@ def _labels(path: Path, labels: Any) -> dict[str, Any]:
         labels = dict(enumerate(labels))
     if not isinstance(labels, dict):
         raise MedvitError(f'{path}: "labels" must pair names with values, such as {{"background": 0, "liver": 1}}.')
-    if all(_is_integer(key) and isinstance(name, str) for key, name in labels.items()):
-        pairs = [(name, key) for key, name in labels.items()]
+    if any(map(_is_integer, labels)) and not any(isinstance(value, int | list) for value in labels.values()):
+        pairs = [(str(name or key), key) for key, name in labels.items()]
     else:
         pairs = list(labels.items())
     named = [
-        (name.strip(), tuple(_integer(path, "label", x) for x in (value if isinstance(value, list) else [value])))
-        for name, value in pairs
+        (" ".join(name.split()), tuple(_integer(path, "label", x) for x in _as_list(value))) for name, value in pairs
     ]
     ignored = [value for name, values in named if name.lower() == "ignore" for value in values]
     if len(ignored) > 1:
@@ -118,6 +115,10 @@ def _with_folds(manifest: Manifest) -> Manifest:
     problems = (f"{path} names cases that are not in the data set: {abridge(unknown)}.",) if unknown else ()
     splits = tuple(Split(tuple(sorted(train & ids)), tuple(sorted(val & ids))) for train, val in sides)
     return replace(manifest, folds=splits, problems=manifest.problems + problems)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:

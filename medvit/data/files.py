@@ -28,7 +28,7 @@ def volume_suffix(name: str) -> str:
 def case_id(path: Path) -> str:
     """The name of a file without its extension, or of a DICOM folder."""
     suffix = volume_suffix(path.name) or (path.suffix if path.suffix.lower() in DICOM_SUFFIXES else "")
-    name = os.fsencode(path.name[: len(path.name) - len(suffix)]).decode(errors="replace")
+    name = path.name[: len(path.name) - len(suffix)].encode(errors="surrogateescape").decode(errors="replace")
     # macOS and Linux spell the same accent with different code points.
     return unicodedata.normalize("NFC", name)
 
@@ -89,9 +89,10 @@ def locate(text: str, base: Path) -> Path:
     """The file that a manifest means, also if it was written on Windows or macOS."""
     for spelling in (text, text.replace("\\", "/")):
         for form in (spelling, unicodedata.normalize("NFC", spelling), unicodedata.normalize("NFD", spelling)):
-            if exists(base / form):
-                return base / form
-    return base / text.replace("\\", "/")
+            # Names on disk are UTF-8 even where a batch job's locale says ASCII.
+            if exists(path := base / os.fsdecode(form.encode(errors="replace"))):
+                return path
+    return base / os.fsdecode(text.replace("\\", "/").encode(errors="replace"))
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ SPLIT_NAMES = {
 
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
+_SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+[0-9]{2}")
 _NO_VALUE = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL")
 
 
@@ -41,6 +43,8 @@ def case_of(images: Sequence[Path]) -> Case:
 def cell_text(value: object) -> str:
     """A class, patient or fold as text: `1.0` is `1`, `007` stays, and the marks for a missing value are empty."""
     text = "" if value is None else unicodedata.normalize("NFC", " ".join(str(value).split()))
+    if _SCIENTIFIC.fullmatch(text):
+        text = f"{Decimal(text.replace(',', '.')):f}"
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else "" if text in _NO_VALUE else text
 

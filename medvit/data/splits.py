@@ -77,13 +77,12 @@ def _own_folds(manifest: Manifest) -> dict[int, Split]:
         # Folds keep the user's numbers. If those are 1 to 5, the fifth also answers to 0, so that 0 to 4 covers all.
         free = [index for index in range(len(numbers)) if index not in folds]
         return folds | {index: folds[n] for index, n in zip(free, numbers[len(numbers) - len(free) :], strict=True)}
-    if val := {case.id for case in pool if case.split == "val"}:
-        return {0: _holding_out(pool, val)}
-    if numbers:
+    val = {case.id for case in pool if case.split == "val"}
+    if numbers and not val.issuperset(unnumbered):
         raise MedvitError(
             f"{manifest.source} gives no fold for {abridge(unnumbered)}. Give each one, or -1 to always train on it."
         )
-    return {}
+    return {0: _holding_out(pool, val)} if val else {}
 
 
 def _seeded_folds(manifest: Manifest, num_folds: int, patients: Mapping[str, str]) -> list[Split]:

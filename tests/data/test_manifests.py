@@ -109,7 +109,7 @@ def test_malformed_descriptions_name_the_file(make, description):
 def test_table(make):
     table = (
         "Cohort\nImage;Label;Patient;Fold;Split\n"
-        "sub-01\\T1.nii;1.0;007;1.0;Training\nsub-02/T1.nii;1;7;2;VAL\n"
+        "sub-01\\T1.nii;1.0;007;1.0;Training\nsub-02/T1.nii;1,00E+00;7;2E+00;VAL\n"
         "a\\b.nii;High  risk;p;0;train\nc.nii;high risk ;P;0;train\nd.nii;high risk;p;;test\n"
     )
     root = make("sub-01/T1.nii", "sub-02/T1.nii", "a\\b.nii", "c.nii", "d.nii", documents={"cases.csv": table})

@@ -77,6 +77,7 @@ def test_patients_by_regex():
         ({"split": ["train", "test"], "patient": "pp"}, "all", None, r"p \(train and test\)"),
         ({"fold": [0, 1, 2], "patient": "qpp"}, 0, None, "fold 1 has the same patient"),
         ({"fold": [0, 1, None]}, 0, None, "no fold for 002"),
+        ({"fold": [None, 0, 1], "split": ["train", "train", "val"]}, 0, None, "no fold for 000"),
         ({"fold": [0, 0]}, 0, None, "0 training"),
         ({"split": ["test"]}, "all", None, "no cases to train on"),
         ({"patient": ["p", None]}, 0, None, "not of 001"),
