@@ -61,6 +61,7 @@ def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
         if group is not groups[0]:
             reference, other = ([run.statistic for run in side] for side in (groups[0], group))
             difference, interval = paired_difference(reference, other, units)
+        minutes = [run.training["minutes"] for run in group if run.training.get("minutes") is not None]
         entries.append(
             Entry(
                 runs=[run.folder.relative_to(root).as_posix() for run in group],
@@ -69,7 +70,7 @@ def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
                 difference=difference,
                 interval=interval,
                 parameters=group[0].training.get("parameters"),
-                minutes=fmean(times) if None not in (times := [run.training.get("minutes") for run in group]) else None,
+                minutes=fmean(minutes) if minutes else None,
             )
         )
     comparison = Comparison(HEADLINES[loaded[0].task][0], len(units), entries)
@@ -107,7 +108,7 @@ def _load(folder: Path) -> _Run:
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """One entry per leaf, so that only the part of `model_args` that differs is listed."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if key not in PLACES:
             flat |= _flatten(value, f"{prefix}{key}::") if isinstance(value, dict) else {prefix + key: value}

@@ -54,7 +54,7 @@ def grad_cam(network: nn.Module, x: Tensor, target: int, sigmoid: bool = False) 
     """Grad-CAM (Selvaraju et al. 2017) of output channel `target`, (x, y, z) from 0 to 1.
 
     A classifier's score is the class's logit. A segmenter's is the sum of its logits where it is predicted: the
-    most probable class, or above one half if `sigmoid`. The map is all 0 if nothing speaks for the class.
+    most probable class, or above one half if `sigmoid`. The map is all 0 if it is predicted nowhere.
     """
     with torch.inference_mode(False), torch.enable_grad():
         heats = [_grad_cam(model, x.detach().clone(), target, sigmoid) for model in models_in(network, x)]
@@ -62,10 +62,12 @@ def grad_cam(network: nn.Module, x: Tensor, target: int, sigmoid: bool = False) 
 
 
 def _cam_layers(model: Model) -> dict[tuple[str, _Grid], nn.Module]:
-    """The maps that the head reads, one for each resolution. The last alone can be as coarse as 3 × 3 × 3."""
+    """The stem's map and those that the head reads. The last alone is coarse, and attention can make it uniform."""
     backbone: Any = model.backbone
     layers: dict[tuple[str, _Grid], nn.Module] = {}
-    if backbone.stem_levels and (not isinstance(model, Classifier) or model.pool == "mean_max"):
+    if not isinstance(model, Classifier) and model.detail.layers:
+        layers["detail", _Grid((1, 1, 1))] = model.detail.layers[0]
+    if backbone.stem_levels:
         layers["stem", _Grid(backbone.stem_levels[-1].stride)] = backbone.stem
     if isinstance(backbone, ViT):
         # A class token does not depend on the last block's patch tokens, only on those that enter it.
@@ -95,8 +97,8 @@ def _grad_cam(model: Model, x: Tensor, target: int, sigmoid: bool) -> Tensor:
     for (_, grid), features, gradient in zip(outputs, maps, gradients, strict=True):
         count = torch.Size(shrink(x.shape[2:], grid.stride)).numel()
         features, gradient = (part.detach().flatten(0, -2)[-count:].float() for part in (features, gradient))
-        # Summed gradients, not mean ones, keep maps of all resolutions in the score's units.
-        heat += grid.enlarge(features @ gradient.sum(0), x.shape[2:])
+        # Summed gradients keep all resolutions in the score's units. What all positions share locates nothing.
+        heat += grid.enlarge((features - features.mean(0)) @ gradient.sum(0), x.shape[2:])
     return heat.relu()
 
 

@@ -74,7 +74,7 @@ def _segmentation(summary: Mapping[str, Any], rows: Sequence[Row], view_of: View
 def _classification(summary: Mapping[str, Any], rows: Sequence[Row], view_of: ViewOf) -> dict[str, Any]:
     truth, probabilities, names = from_rows(rows)
     confidence = probabilities.max(1)
-    wrong = sorted(np.flatnonzero(probabilities.argmax(1) != truth), key=lambda i: -confidence[i])
+    wrong = sorted(np.flatnonzero(probabilities.argmax(1) != truth).tolist(), key=lambda i: -confidence[i])
     mistakes = [{**rows[i], "confidence": confidence[i]} for i in wrong[:LISTED]]
     return {
         "figures": {

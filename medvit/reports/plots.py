@@ -138,7 +138,7 @@ def dice_figure(dice: np.ndarray, class_names: Sequence[str]) -> Figure:
     axes = _dress(figure.add_subplot(xlim=(-0.01, 1.01), ylim=(len(class_names) - 0.5, -0.5)), "", "Dice", "")
     cases, classes = np.nonzero(np.isfinite(dice))
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(cases))
-    axes.scatter(dice[cases, classes], classes + jitter, 14, [colour(i) for i in classes], alpha=0.7, linewidths=0)
+    axes.scatter(dice[cases, classes], classes + jitter, 14, [colour(int(i)) for i in classes], alpha=0.7, linewidths=0)
     axes.set_yticks(range(len(class_names)), [clip(name) for name in class_names], parse_math=False)
     return figure
 

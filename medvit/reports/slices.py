@@ -44,7 +44,8 @@ class View:
 def planes_figure(view: View, class_names: Sequence[str]) -> Figure:
     """Three planes through the structure or the heat's peak, in a row each for truth, prediction and heat."""
     layers = {"Truth": view.truth, "Prediction": view.prediction, "Heat": view.heat}
-    rows = {name: layer for name, layer in layers.items() if layer is not None} or {"": None}
+    rows: dict[str, np.ndarray | None] = {name: layer for name, layer in layers.items() if layer is not None}
+    rows = rows or {"": None}
     centre = _centre(view)
     window = _window([_cut(view.image, axis, centre) for axis in PLANES])
     shown = [_cut(mask, axis, centre) for mask in _masks(view) for axis in PLANES]

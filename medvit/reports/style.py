@@ -38,6 +38,6 @@ def add_legend(owner: Figure | Axes, handles: Sequence[Artist], labels: Sequence
     if not handles:
         return
     # Labels are set afterwards: a legend would drop `_name` and typeset `$name$`.
-    legend = owner.legend(handles, ["x"] * len(handles), frameon=False, fontsize=9, **options)
+    legend = owner.legend(handles, ["x"] * len(handles), edgecolor="none", framealpha=0.85, fontsize=9, **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)

@@ -1,0 +1,95 @@
+"""A training handler that writes curves, pictures, the config and hparams for TensorBoard."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import yaml
+from ignite.engine import Events
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from medvit.engines import ranks
+from medvit.engines.trainer import Trainer, TrainingEvents
+from medvit.engines.validation import Validator
+from medvit.metrics import classification
+from medvit.reports import plots
+from medvit.reports.slices import View, planes_figure
+
+
+class TensorBoardLog:
+    def __init__(
+        self, folder: Path, validator: Validator, config: Mapping[str, Any], settings: Mapping[str, Any]
+    ) -> None:
+        self.folder, self.validator, self.config, self.settings = folder, validator, config, settings
+
+    def attach(self, trainer: Trainer) -> None:
+        if ranks.rank() == 0:
+            trainer.add_event_handler(Events.STARTED, self._open)
+            trainer.add_event_handler(TrainingEvents.LOSS_READ, self._log_training)
+            trainer.add_event_handler(TrainingEvents.VALIDATED, self._log_validation)
+            trainer.add_event_handler(Events.COMPLETED, lambda: self.writer.close())
+
+    def _open(self, trainer: Trainer) -> None:
+        self._steps, self._seconds = trainer.tally.steps, trainer.tally.seconds
+        # What a killed job logged after its last checkpoint is purged, so no step shows twice.
+        self.writer = SummaryWriter(str(self.folder), purge_step=self._steps + (self._steps > 0), flush_secs=5)
+        if self._steps == 0:
+            self.writer.add_text("config", indent(yaml.safe_dump(dict(self.config), sort_keys=False), "    "), 0)
+            values = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in self.settings.items()}
+            # add_hparams would open a second run, with no curves in it.
+            for summary in hparams(values, {f"validation/{self.validator.scorer.name}": 0})[:2]:
+                self.writer._get_file_writer().add_summary(summary)
+
+    def _log_training(self, trainer: Trainer) -> None:
+        tally, device = trainer.tally, trainer.state.device
+        memory = (
+            torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        )
+        scalars = {
+            "train/loss": tally.loss,
+            "train/learning_rate": trainer.optimizer.param_groups[0]["lr"],
+            "system/memory_gb": memory / 1e9,
+        }
+        if tally.seconds > self._seconds:
+            volumes = (tally.steps - self._steps) * trainer.loader.samples * ranks.world_size()
+            scalars["system/volumes_per_second"] = volumes / (tally.seconds - self._seconds)
+        self._steps, self._seconds = tally.steps, tally.seconds
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, value, tally.steps)
+
+    def _log_validation(self, trainer: Trainer) -> None:
+        with trainer.paused("validation_seconds"):
+            for name, score in self.validator.scores.items():
+                self.writer.add_scalar(f"validation/{name}", score, trainer.tally.steps)
+            for name, figure in self._figures().items():
+                canvas = FigureCanvasAgg(figure)
+                canvas.draw()
+                pixels = np.asarray(canvas.buffer_rgba())[..., :3]
+                self.writer.add_image(f"validation/{name}", pixels, trainer.tally.steps, dataformats="HWC")
+            self.writer.flush()
+
+    def _figures(self) -> dict[str, Figure]:
+        plan, example = self.validator.scorer.plan, self.validator.example
+        if not self.validator.scores:
+            return {}
+        image = example["image"][0].numpy()
+        if plan.segments:
+            masks = example["label"][0].numpy(), example["decided"].numpy()
+            view = View(example["case"], image, plan.spacing, *masks, oriented=plan.oriented)
+            return {"slices": planes_figure(view, plan.classes[1:])}
+        truth, probabilities = map(np.array, zip(*self.validator.results, strict=True))
+        title = f"{example['case']}: {plan.classes[truth[0]]}, predicted {plan.classes[probabilities[0].argmax()]}"
+        matrix = classification.score(truth, probabilities, plan.classes)["confusion_matrix"]
+        return {
+            "slices": planes_figure(View(title, image, plan.spacing, oriented=plan.oriented), []),
+            "roc": plots.roc_figure(truth, probabilities, plan.classes),
+            "precision_recall": plots.precision_recall_figure(truth, probabilities, plan.classes),
+            "confusion_matrix": plots.confusion_figure(matrix, plan.classes),
+        }
