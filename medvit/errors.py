@@ -1,7 +1,9 @@
 """The one exception that users are meant to read, and helpers that word it."""
 
+import reprlib
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 MAX_LISTED = 40
 
@@ -16,6 +18,14 @@ class RunError(MedvitError):
     """Work that began and could not be completed."""
 
     exit_status = 1
+
+
+class Interrupted(RunError):
+    """A signal asked training to stop. The exit status is the shell's usual one for that signal."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -53,3 +63,17 @@ def root_cause(error: BaseException) -> BaseException:
     while not isinstance(error, MedvitError) and error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def describe_invalid(error: Any, keys: Iterable[str]) -> list[str]:
+    """A sentence for each key that a pydantic ValidationError complains of."""
+    sentences: dict[str, str] = {}
+    for found in error.errors():
+        key, reason = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ").rstrip(".")
+        if found["type"] == "extra_forbidden":
+            sentences[key] = f"{key} is not known. {suggest(found['loc'][-1], keys)}"
+        elif found["type"] == "missing":
+            sentences[key] = f"{key} is missing."
+        else:
+            sentences[key] = f"{key} is {reprlib.repr(found['input'])}. {reason}." if key else f"{reason}."
+    return list(sentences.values())

@@ -1,0 +1,1 @@
+"""Cases from manifests, volumes from files, splits, the plan, the cache and sampling."""

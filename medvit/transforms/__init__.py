@@ -1,0 +1,1 @@
+"""Preprocessing and its inverse, and augmentation."""

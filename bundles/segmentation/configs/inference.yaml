@@ -1,0 +1,77 @@
+# Predicts with a trained run. Training writes a copy of this file, with the run's own model, into the run folder.
+
+bundle_root: .  # the run folder; by default the one that holds this file
+dataset_dir: null  # a scan, a DICOM series, a folder of them, or a manifest
+output_dir: null  # where results go
+overwrite: false  # replace results that are already in output_dir
+device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
+precision: auto  # fp32, bf16 or fp16; auto is fp32 on a CPU and half precision on a GPU
+tta: true  # average over the plan's mirror_axes
+overlap: 0.5  # of neighbouring sliding windows
+largest_component: []  # mask values of which only the largest connected part is kept
+save_probabilities: false  # also write probabilities/<case>.nii.gz
+label_grid: strict  # for evaluation; resample accepts a mask on another grid than its image
+
+# --- The trained model ---
+task: segmentation
+model: iformer_tiny
+model_args: {}
+in_channels: 1
+num_classes: 2
+roi_size: [96, 96, 96]
+strides: null
+
+# --- Components ---
+initialize:
+  - {_target_: medvit.bundle.configure.configure, bundle: segmentation, stage: inference}
+request: null
+plan: {_target_: medvit.data.plan.load_plan, path: $@bundle_root + '/configs/plan.json'}
+job: {_target_: medvit.bundle.prediction.Prediction, request: "@request", plan: "@plan"}
+predictions_dir: "@output_dir"
+network_def:
+  _target_: medvit.networks.create_model
+  name: "@model"
+  task: "@task"
+  in_channels: "@in_channels"
+  num_classes: "@num_classes"
+  img_size: "@roi_size"
+  halvings: "@strides"
+  model_args: "@model_args"
+preprocessing:
+  _target_: Compose
+  transforms:
+    - {_target_: medvit.transforms.preprocess.LoadCase, plan: "@plan", label_grid: "@label_grid"}
+    - {_target_: medvit.transforms.preprocess.Normalize, plan: "@plan"}
+    - {_target_: medvit.transforms.preprocess.Resample, plan: "@plan"}
+inferer:
+  _target_: medvit.engines.inferers.WindowInferer
+  plan: "@plan"
+  roi_size: "@roi_size"
+  overlap: "@overlap"
+  tta: "@tta"
+postprocessing:
+  _target_: Compose
+  transforms:
+    - _target_: medvit.transforms.postprocess.RestoreMask
+      plan: "@plan"
+      largest_component: "@largest_component"
+      probabilities: "@save_probabilities"
+network:
+  _target_: medvit.engines.weights.load_weights
+  network: "@network_def"
+  path: $@bundle_root + '/models/model.pt'
+  device: "@device"
+dataset: {_target_: medvit.engines.predictor.Scans, data: $@job.scans, transform: "@preprocessing"}
+handlers:
+  - {_target_: medvit.engines.predictor.MaskWriter, output_dir: "@predictions_dir"}
+evaluator:
+  _target_: medvit.engines.predictor.Predictor
+  device: "@device"
+  dataset: "@dataset"
+  network: "@network"
+  inferer: "@inferer"
+  postprocessing: "@postprocessing"
+  precision: "@precision"
+  val_handlers: "@handlers"
+run:
+  - $@job.run(@evaluator)

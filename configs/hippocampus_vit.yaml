@@ -1,0 +1,4 @@
+# Decathlon Task04_Hippocampus with the tiny ViT.
+task: segmentation
+model: vit_tiny
+max_minutes: 15

@@ -1,0 +1,65 @@
+"""A bundle's docs/README.md: its model card. It names no case and no path."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from medvit.atomic import write_text
+from medvit.bundle.run_folder import RunFolder
+
+
+def _text(name: object) -> str:
+    """Users' names, with everything that Markdown or HTML would act on escaped."""
+    return re.sub(r"([\\`*_{}\[\]<>()#+!|$&~])", r"\\\1", " ".join(str(name).split()))
+
+
+def headline(summary: Mapping[str, Any]) -> str:
+    key, name = ("mean_dice", "mean Dice") if summary["task"] == "segmentation" else ("auc", "AUC")
+    if summary.get(key) is None:
+        return f"no {name}. {' '.join(summary['notes'])}".strip()
+    interval = summary.get(f"{key}_interval")
+    spread = f" (95% interval {interval[0]:.4f} to {interval[1]:.4f})" if interval else ""
+    return f"{name} {summary[key]:.4f}{spread} on {summary['cases']} cases."
+
+
+def write_card(folder: RunFolder, summary: Mapping[str, Any]) -> None:
+    plan, training = folder.plan, summary["training"]
+    channels = ", ".join(f"{_text(channel.name)} ({channel.normalization})" for channel in plan.channels)
+    if plan.segments:
+        named = [f"{_text(name)} = {', '.join(map(str, values))}" for name, values in plan.structures.items()]
+        output = f"A mask on the scan's own grid: {'; '.join(named)}"
+    else:
+        output = f"A probability for each of: {', '.join(map(_text, plan.classes))}"
+    scored = headline(summary) if summary["cases"] else "none; every case was used for training."
+    card = f"""# {_text(training["model"])} for {plan.task}
+
+A MONAI bundle trained with medvit. It is for research, and is not a medical device.
+
+| | |
+| --- | --- |
+| Input channels | {channels} |
+| Grid | {"×".join(map(str, plan.roi_size))} voxels of {"×".join(f"{mm:.3g}" for mm in plan.spacing)} mm, in RAS order |
+| Output | {output} |
+| Parameters | {training["parameters"]:,} |
+| Training | {training["cases"]} cases, {training["steps"]:,} steps, {training["minutes"]:.1f} minutes |
+| Weights | {training["weights"]} |
+| Validation | {_text(scored)} |
+
+## Use
+
+With medvit installed, and `BUNDLE` for this bundle's folder:
+
+```sh
+python -m monai.bundle run --config_file BUNDLE/configs/inference.yaml --dataset_dir SCANS --output_dir PREDICTIONS
+python -m monai.bundle run --config_file BUNDLE/configs/evaluate.yaml --dataset_dir LABELLED --output_dir SCORES
+```
+
+`configs/plan.json` says how scans are prepared. The network takes a prepared batch and returns raw logits.
+
+## Limits
+
+The validation cases come from the same data set as the training cases. Expect lower scores on other scanners,
+protocols and populations, and measure them before you rely on the model. The terms of the training data and of any
+pretrained weights may also bind these weights.
+"""
+    write_text(folder.root / "docs" / "README.md", card)

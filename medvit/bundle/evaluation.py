@@ -1,0 +1,62 @@
+"""The `job` of evaluate.yaml: predict a labelled data set, and score it."""
+
+from pathlib import Path
+
+from medvit.bundle.card import headline
+from medvit.bundle.configure import Request
+from medvit.bundle.prediction import Prediction, raise_failures, unlabelled
+from medvit.bundle.run_folder import RunFolder, check_outside
+from medvit.bundle.scoring import Scoring
+from medvit.bundle.settings import AUTO, EvaluateSettings
+from medvit.console import say, warn
+from medvit.data.documents import read_json
+from medvit.data.manifests import read_manifest
+from medvit.data.plan import Plan
+from medvit.data.splits import patients_of
+from medvit.data.survey import channel_problems, label_problems, survey
+from medvit.engines import ranks
+from medvit.engines.predictor import Predictor
+from medvit.errors import MedvitError, raise_problems
+
+
+class Evaluation(Prediction):
+    settings: EvaluateSettings
+
+    def __init__(self, request: Request[EvaluateSettings], plan: Plan) -> None:
+        self.settings, self.plan = request.settings, plan
+        settings, source = self.settings, self.settings.path("dataset_dir")
+        self.output = settings.path("output_dir")
+        check_outside(settings.cache, source, "cache_dir")
+        manifest = read_manifest(source, plan.task)
+        part = settings.split
+        if part == AUTO:
+            part = "test" if any(case.split == "test" for case in manifest.cases) else "all"
+        self.cases = [case for case in manifest.cases if part in ("all", case.split)]
+        if not self.cases:
+            raise MedvitError(f"split: {source} marks no case as {part}. Set split: all.")
+        self.facts, problems = ranks.on_first(lambda: survey(self.cases, settings.cache, settings.label_grid))
+        problems += channel_problems(self.facts, plan.in_channels) + label_problems(self.cases, self.facts, plan)
+        raise_problems([*manifest.problems, *problems], source)
+        self.patients = patients_of(manifest, settings.patient_regex)
+        self.scans = unlabelled(self.cases)
+
+    def run(self, predictor: Predictor) -> Path:
+        ranks.on_first(lambda: self.check_output(predictor, [self.output / "summary.json", self.output / "cases.csv"]))
+        predictor.run()
+        raise_failures(predictor)
+        ranks.on_first(self._score)
+        return self.output
+
+    def _score(self) -> None:
+        settings, run = self.settings, RunFolder(self.settings.path("bundle_root"))
+        trained_on = set(read_json(run.provenance)["training_images"]) if run.provenance.exists() else set()
+        notes = []
+        if seen := sum(facts.image_digest in trained_on for facts in self.facts.values()):
+            notes.append(f"The model was trained on {seen} of these {len(self.cases)} scans, so the score is too high.")
+            warn(notes[0])
+        columns = {"patient": self.patients}
+        scoring = Scoring(
+            self.output, self.cases, self.plan, settings.label_grid, settings.surface_tolerance_mm, columns=columns
+        )
+        summary = scoring.write(f"{run.root.name} on {settings.path('dataset_dir').name}", notes=notes)
+        say(f"Score: {headline(summary)}\nReport: {self.output / 'report.html'}")

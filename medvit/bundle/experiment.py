@@ -1,0 +1,191 @@
+"""What a training run will do: its checked cases, split, plan and resolved settings. Nothing is written but caches."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medvit.bundle.configure import Request
+from medvit.bundle.run_folder import MACHINE_KEYS, RunFolder, check_outside
+from medvit.bundle.settings import AUTO, TrainSettings, plain
+from medvit.bundle.syntax import literal, with_dependencies
+from medvit.console import say, warn
+from medvit.data.cache import Cache
+from medvit.data.case import Case, Manifest, Split
+from medvit.data.manifests import read_manifest
+from medvit.data.parallel import count_cores
+from medvit.data.plan import Plan, load_plan
+from medvit.data.planner import Wishes, make_plan
+from medvit.data.splits import make_split, patients_of
+from medvit.data.survey import Facts, channel_problems, digest, label_problems, leaks, survey
+from medvit.engines import ranks
+from medvit.engines.runtime import choose_precision, seed_all
+from medvit.errors import MAX_LISTED, MedvitError, raise_problems
+from medvit.networks.factory import find_preset, size_multiple
+
+DEFAULT_EPOCHS = 100
+PLAN_KEYS = ("roi_size", "spacing", "normalization", "mirror_axes")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A data set after every check. Where there are problems, `split` and `plan` may be missing."""
+
+    manifest: Manifest
+    facts: dict[str, Facts]
+    split: Split | None
+    plan: Plan | None
+    problems: list[str]
+    warnings: list[str]
+
+
+def examine(settings: TrainSettings) -> Findings:
+    """The checks that `medvit inspect` shows and that training insists on."""
+    manifest = read_manifest(settings.path("dataset_dir"), settings.task)
+    if settings.ignore_label is not None:
+        manifest = replace(manifest, ignore_label=settings.ignore_label)
+    if settings.regions:
+        manifest = replace(manifest, regions={name: tuple(values) for name, values in settings.regions.items()})
+    check_outside(settings.cache, settings.path("dataset_dir"), "cache_dir")
+    given = load_plan(settings.plan_file) if settings.plan_file else None
+    facts, problems = survey(manifest.cases, settings.cache, settings.label_grid)
+    channels = given.in_channels if given else len(manifest.modalities)
+    problems = [*manifest.problems, *problems, *channel_problems(facts, channels)]
+    warnings = [f"{name}: {warning}" for name, case in facts.items() for warning in case.warnings]
+    split = plan = None
+    try:
+        split = make_split(manifest, settings.fold, settings.num_folds, settings.patient_regex)
+        (warnings if settings.allow_duplicates else problems).extend(leaks(facts, split))
+        if given is not None:
+            problems += _disagreements(given, settings) or label_problems(manifest.cases, facts, given)
+            plan = given
+        elif not problems:
+            plan = make_plan(manifest, split, facts, _wishes(settings))
+    except MedvitError as error:
+        problems.append(str(error))
+    return Findings(manifest, facts, split, plan, problems, warnings)
+
+
+def _wishes(settings: TrainSettings) -> Wishes:
+    fixed = {key: getattr(settings, key) for key in PLAN_KEYS if getattr(settings, key) != AUTO}
+    preset = find_preset(settings.model, settings.task)
+    return Wishes(
+        **fixed,
+        size_multiple=lambda longest: size_multiple(settings.model, settings.task, settings.model_args, longest),
+        follows_strides=preset.family != "monai" and "patch_size" not in settings.model_args,
+    )
+
+
+def _planned(plan: Plan) -> dict[str, Any]:
+    values = {key: getattr(plan, key) for key in PLAN_KEYS if key != "normalization"}
+    return {**values, "normalization": [channel.normalization for channel in plan.channels]}
+
+
+def _disagreements(plan: Plan, settings: TrainSettings) -> list[str]:
+    if plan.task != settings.task:
+        return [f"{settings.plan_file} is a plan for {plan.task}, and the task is {settings.task}."]
+    return [
+        f"{key} is {getattr(settings, key)}, and {settings.plan_file} has {value}. Edit the plan, or set {key}: auto."
+        for key, value in _planned(plan).items()
+        if getattr(settings, key) not in (AUTO, value, value[:1] if len(set(value)) == 1 else value)
+    ]
+
+
+class Experiment:
+    """The `experiment` of train.yaml. Other components take the plan, the split and each `auto` value from it."""
+
+    def __init__(self, request: Request[TrainSettings] | None) -> None:
+        if request is None:
+            raise MedvitError("The bundle's initialize step has not run. Use `python -m monai.bundle run`.")
+        self.request = request
+        asked = request.settings
+        find_preset(asked.model, asked.task)
+        self.folder = RunFolder(asked.path("output_dir"))
+        check_outside(self.folder.root, asked.path("dataset_dir"), "output_dir")
+        findings = ranks.on_first(lambda: examine(asked))
+        raise_problems(findings.problems, asked.dataset_dir)
+        for warning in findings.warnings[:MAX_LISTED]:
+            warn(warning)
+        assert findings.split is not None and findings.plan is not None
+        self.manifest, self.facts, self.split, self.plan = (
+            findings.manifest,
+            findings.facts,
+            findings.split,
+            findings.plan,
+        )
+        self.cases = {case.id: case for case in self.manifest.cases}
+        self.settings = _resolve(asked, self.plan, len(self.split.train), request.device)
+        self.patients = patients_of(self.manifest, asked.patient_regex)
+        ranks.on_first(self.check_folder)
+        seed_all(request.device, self.settings.seed)  # the network is built next
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The config with every `auto` resolved, except those that depend on the machine."""
+        resolved = {key: literal(value) for key, value in plain(self.settings).items() if key not in MACHINE_KEYS}
+        return self.request.config | resolved
+
+    @cached_property
+    def hyperparameters(self) -> dict[str, Any]:
+        return {**plain(self.settings), "processes": ranks.world_size()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of every voxel, spacing and class that the run trains or validates on."""
+        names = sorted([*self.split.train, *self.split.val])
+        facts = [self.facts[name] for name in names]
+        contents = [(case.image_digest, case.mask_digest, case.spacing) for case in facts]
+        return digest(names, contents, [self.cases[name].class_name for name in names])
+
+    @property
+    def validation_cases(self) -> list[Case]:
+        return [self.cases[name] for name in self.split.val]
+
+    def check_folder(self) -> None:
+        self.folder.check_continues(self.config, self.plan, self.split, self.fingerprint, ranks.world_size())
+
+    def open_cache(self, preprocessing: Callable) -> Cache:
+        steps = with_dependencies(self.config, ["preprocessing"], stop=["plan"])
+        cases = [self.cases[name] for name in (*self.split.train, *self.split.val)]
+        cache = Cache(self.settings.cache, cases, self.facts, preprocessing, (steps, self.plan.preprocessing_key()))
+        if not self.folder.finished:
+            if built := ranks.on_first(cache.build):
+                say(f"Prepared {built} of {len(cases)} cases in {self.settings.cache}.")
+            if ranks.rank() > 0:
+                cache.build()  # nothing is missing, unless this machine has a disk of its own
+        return cache
+
+
+def _resolve(asked: TrainSettings, plan: Plan, cases: int, device: torch.device) -> TrainSettings:
+    preset, voxels, on_gpu = find_preset(asked.model, asked.task), math.prod(plan.roi_size), device.type == "cuda"
+    if plan.segments:
+        batch_size, fewest_steps = min(max(2**19 // voxels, 2), 8) if on_gpu else 2, 50
+    else:
+        batch_size, fewest_steps = min(max(2**20 // voxels, 4), 16), 10
+    batch_size = batch_size if asked.batch_size == AUTO else asked.batch_size
+    samples = batch_size * asked.accumulation_steps * ranks.world_size()
+    automatic = {
+        "batch_size": batch_size,
+        "iterations_per_epoch": min(max(math.ceil(cases / samples), fewest_steps), 250),
+        "max_epochs": None if asked.max_minutes else DEFAULT_EPOCHS,
+        "optimizer_type": preset.optimizer_type,
+        "learning_rate": preset.learning_rate,
+        "weight_decay": preset.weight_decay,
+        "num_workers": min(max(count_cores() // torch.cuda.device_count() - 1, 1), 4) if on_gpu else 0,
+        "precision": choose_precision(AUTO, device, training=True),
+    }
+    update = {key: value for key, value in automatic.items() if getattr(asked, key) == AUTO}
+    settings = asked.model_copy(update=update | _planned(plan))
+    if settings.max_epochs is None and settings.max_minutes is None:
+        raise MedvitError("max_epochs and max_minutes are both null, so training would never end. Set one.")
+    if settings.fold == "all" and (settings.final_weights == "best" or settings.patience):
+        raise MedvitError("fold: all has no validation cases, which final_weights: best and patience need.")
+    if settings.freeze_backbone and settings.pretrained is None:
+        raise MedvitError("freeze_backbone would keep random weights. Set pretrained too.")
+    if settings.pretrained is not None and Path(settings.pretrained).expanduser().exists():
+        settings = settings.model_copy(update={"pretrained": str(Path(settings.pretrained).expanduser().resolve())})
+    return settings

@@ -1,0 +1,93 @@
+"""`medvit inspect`: the checks that training runs, with a summary of the data and the plan."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medvit.atomic import write_json
+from medvit.bundle.commands import Experiments, open_training, plain_errors
+from medvit.bundle.experiment import Findings, examine
+from medvit.bundle.run_folder import RunFolder, check_outside
+from medvit.bundle.scoring import view_of
+from medvit.console import say, warn
+from medvit.data.plan import Plan
+from medvit.errors import MedvitError
+from medvit.reports.plots import save_figure
+from medvit.reports.slices import contact_sheet
+
+SHEET_CASES = 12
+
+
+def inspect_data(experiments: Experiments, settings: Mapping[str, Any]) -> None:
+    """Writes `plan.json` and `contact_sheet.png` to `output_dir`, or else to a new temporary folder."""
+    with plain_errors():
+        asked = open_training(experiments, settings).parser["request"].settings
+        if asked.output_dir is not None:
+            _check_output(Path(asked.output_dir), asked.path("dataset_dir"))
+        findings = examine(asked)
+    say("\n".join(_describe(findings)))
+    for warning in findings.warnings:
+        warn(warning)
+    if (plan := findings.plan) is not None and not findings.problems:
+        folder = Path(asked.output_dir or tempfile.mkdtemp(prefix="medvit-inspect-"))
+        cases = findings.manifest.cases
+        shown = [cases[i] for i in np.unique(np.linspace(0, len(cases) - 1, SHEET_CASES).astype(int))]
+        views = [view_of(case, plan, asked.label_grid) for case in shown]
+        save_figure(contact_sheet(views, plan.classes[1:] if plan.segments else []), folder / "contact_sheet.png")
+        write_json(folder / "plan.json", plan.model_dump(mode="json"))
+        say(f"\nNo problems found. See {folder / 'contact_sheet.png'} and {folder / 'plan.json'}.")
+    else:
+        listed = "".join(f"\n  - {problem}" for problem in findings.problems)
+        raise MedvitError(f"{len(findings.problems)} problem(s) in {asked.dataset_dir}:{listed}")
+
+
+def _check_output(folder: Path, dataset: Path) -> None:
+    check_outside(folder, dataset, "output_dir")
+    if (folder / "plan.json").exists() or RunFolder(folder).provenance.exists():
+        raise MedvitError(f"output_dir: {folder} already holds a plan. Choose a new folder.")
+
+
+def _triple(values: Any) -> str:
+    return "×".join(f"{value:.4g}" for value in values)
+
+
+def _spread(values: Any) -> str:
+    return f"median {_triple(np.median(values, 0))}, from {_triple(np.min(values, 0))} to {_triple(np.max(values, 0))}"
+
+
+def _describe(findings: Findings) -> Iterator[str]:
+    manifest, facts, split = findings.manifest, list(findings.facts.values()), findings.split
+    yield f"{manifest.source}: {manifest.task}, {len(manifest.cases)} cases, {len(facts)} readable"
+    if not facts:
+        return
+    yield f"  Size (RAS)    {_spread([case.shape for case in facts])}"
+    yield f"  Spacing (mm)  {_spread([case.spacing for case in facts])}"
+    for i in range(min(len(case.ranges) for case in facts)):
+        low, middle, high = np.transpose([case.ranges[i] for case in facts])
+        yield (
+            f"  Channel {i}     mostly {np.median(low):.4g} to {np.median(high):.4g}, median {np.median(middle):.4g};"
+            f" the scans' 99.5th percentiles run from {high.min():.4g} to {high.max():.4g}"
+        )
+    yield "Classes"
+    for name, count in sorted(Counter(case.class_name for case in manifest.cases if case.class_name).items()):
+        yield f"  {name}: {count} cases ({count / len(manifest.cases):.0%})"
+    total = sum(sum(case.voxels.values()) for case in facts)
+    for value in sorted({value for case in facts for value in case.voxels}):
+        counts = [case.voxels[value] for case in facts if case.voxels.get(value)]
+        name = "ignored" if value == manifest.ignore_label else manifest.label_names.get(value, "")
+        yield f"  {f'{value} {name}'.strip()}: in {len(counts)} cases, {sum(counts) / total:.2%} of all voxels"
+    if split is not None:
+        yield f"Split\n  {len(split.train)} training, {len(split.val)} validation, {len(split.test)} test"
+    if findings.plan is not None:
+        yield from _describe_plan(findings.plan)
+
+
+def _describe_plan(plan: Plan) -> Iterator[str]:
+    yield f"Plan\n  roi_size       {_triple(plan.roi_size)}\n  spacing        {_triple(plan.spacing)} mm"
+    yield f"  normalization  {', '.join(channel.normalization for channel in plan.channels)}"
+    yield f"  strides        {', '.join(_triple(stride) for stride in plan.strides if max(stride) > 1)}"
+    yield f"  mirror_axes    {plan.mirror_axes}"

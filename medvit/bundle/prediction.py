@@ -1,0 +1,62 @@
+"""The `job` of inference.yaml: which scans to predict, and where the results may go."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from medvit.bundle.configure import Request
+from medvit.bundle.run_folder import RunFolder, check_outside
+from medvit.bundle.settings import InferenceSettings
+from medvit.console import say
+from medvit.data.case import Case
+from medvit.data.manifests import find_images
+from medvit.data.plan import Plan
+from medvit.engines import ranks
+from medvit.engines.predictor import Predictor
+from medvit.errors import MAX_LISTED, MedvitError, RunError
+
+
+def unlabelled(cases: Sequence[Case]) -> list[Case]:
+    return [replace(case, mask=None, class_name=None) for case in cases]
+
+
+def raise_failures(predictor: Predictor) -> None:
+    failures, total = predictor.failures, len(predictor.dataset)
+    if failures:
+        listed = "".join(f"\n  - {failure}" for failure in failures[: 25 * MAX_LISTED])
+        rest = f" The other {total - len(failures)} were written." if len(failures) < total else ""
+        raise (RunError if rest else MedvitError)(f"{len(failures)} of {total} scans failed.{rest}{listed}")
+
+
+class Prediction:
+    def __init__(self, request: Request[InferenceSettings], plan: Plan) -> None:
+        self.settings, self.plan = request.settings, plan
+
+    @cached_property
+    def scans(self) -> list[Case]:
+        return unlabelled(find_images(self.settings.path("dataset_dir"), self.plan.in_channels))
+
+    def check_output(self, predictor: Predictor, others: Sequence[Path] = ()) -> None:
+        """Refuse to write among the scans, over a run, or over earlier results."""
+        output = self.settings.path("output_dir")
+        cases = [case for case in predictor.dataset.data if isinstance(case, Case)]
+        if self.settings.dataset_dir is not None:
+            check_outside(output, self.settings.path("dataset_dir"), "output_dir")
+        targets = [path for writer in predictor.writers for path in writer.paths(cases)]
+        sources = {path.parent for case in cases for path in case.images}
+        if self.plan.segments and {path.parent.resolve() for path in targets} & {path.resolve() for path in sources}:
+            raise MedvitError(f"output_dir: {output} holds the scans themselves. Choose another folder.")
+        for parent in (output, *output.parents):
+            if output.is_relative_to(RunFolder(parent).eval) and RunFolder(parent).provenance.exists():
+                raise MedvitError(f"output_dir: {output} holds a run's own scores. Choose another folder.")
+        existing = [path for path in (*targets, *others) if path.exists()]
+        if existing and not self.settings.overwrite:
+            raise MedvitError(f"{existing[0]} exists. Choose another output_dir, or set overwrite: true.")
+
+    def run(self, predictor: Predictor) -> Path:
+        ranks.on_first(lambda: self.check_output(predictor))
+        predictor.run()
+        raise_failures(predictor)
+        say(f"Predicted {len(predictor.dataset)} scan(s) into {self.settings.output_dir}.")
+        return self.settings.path("output_dir")

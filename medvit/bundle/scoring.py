@@ -1,0 +1,137 @@
+"""Scores the predictions that were written to disk, and writes summary.json, cases.csv and report.html."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medvit.atomic import write_json
+from medvit.data.case import Case, Volume
+from medvit.data.masks import read_mask
+from medvit.data.orientation import to_ras
+from medvit.data.parallel import map_cases
+from medvit.data.plan import Plan
+from medvit.data.tables import read_own_table, write_table
+from medvit.data.volumes import read_file, read_image, write_volume
+from medvit.metrics import classification, segmentation
+from medvit.reports.page import write_report
+from medvit.reports.slices import View
+from medvit.transforms.postprocess import keep_largest
+from medvit.transforms.preprocess import class_indices
+
+MIN_FILTER_GAIN = 1e-4  # of a class's mean Dice
+
+Rows = list[dict[str, Any]]
+
+
+def view_of(case: Case, plan: Plan | None, label_grid: str = "strict", prediction: Path | None = None) -> View:
+    """A case's first channel in RAS order, with its mask and prediction as the plan's class indices."""
+
+    def indices(mask: Volume) -> np.ndarray | None:
+        return None if plan is None else class_indices(to_ras(mask).data[0], plan, case.id)
+
+    stored = read_image(case)
+    image = to_ras(stored)
+    truth = None if case.mask is None else indices(read_mask(case, stored, label_grid))
+    predicted = None if prediction is None else indices(Volume(_read_values(prediction)[None], stored.affine))
+    return View(case.id, image.data[0], image.spacing, truth, predicted, oriented=image.oriented)
+
+
+def _read_values(path: Path) -> np.ndarray:
+    return read_file(path).data[0]
+
+
+@dataclass
+class Scoring:
+    """`folder/predictions` holds the predictions for `cases`.
+
+    Attributes:
+        choose_filter: try keeping only each class's largest part, and rewrite the masks where that scores higher.
+        columns: more columns for cases.csv, each by case id.
+        filtered: afterwards, the mask values for which the filter was chosen.
+    """
+
+    folder: Path
+    cases: Sequence[Case]
+    plan: Plan
+    label_grid: str = "strict"
+    tolerance_mm: float | None = None
+    choose_filter: bool = False
+    columns: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    filtered: list[int] = field(default_factory=list)
+
+    def write(self, title: str, history: Sequence[Mapping] = (), notes: Sequence[str] = (), **extra: Any) -> dict:
+        summary: dict[str, Any] = {"mean_dice" if self.plan.segments else "auc": None, "cases": 0, "notes": []}
+        rows: Rows = []
+        if self.cases:
+            rows, summary = self._score_masks() if self.plan.segments else self._score_classes()
+        summary = {"task": self.plan.task, **summary, "notes": [*summary["notes"], *notes], **extra}
+        if self.plan.segments:
+            summary["class_names"] = self.plan.classes[1:]
+        write_table(self.folder / "cases.csv", rows)
+        write_json(self.folder / "history.json", list(history))
+        write_json(self.folder / "summary.json", summary)
+        by_id = {case.id: case for case in self.cases}
+        write_report(self.folder, title, history, lambda name: self._view(by_id[name]))
+        return summary
+
+    def _view(self, case: Case) -> View:
+        return view_of(case, self.plan, self.label_grid, self._path(case) if self.plan.segments else None)
+
+    def _path(self, case: Case) -> Path:
+        return self.folder / "predictions" / f"{case.id}.nii.gz"
+
+    def _with_columns(self, rows: Rows) -> Rows:
+        columns = {key: values for key, values in self.columns.items() if values}
+        return [{**row, **{key: values[row["case"]] for key, values in columns.items()}} for row in rows]
+
+    def _score_classes(self) -> tuple[Rows, dict[str, Any]]:
+        written = {row["case"]: row for row in read_own_table(self.folder / "predictions" / "predictions.csv")}
+        names = self.plan.classes
+        probabilities = np.array([[written[case.id][f"prob_{name}"] for name in names] for case in self.cases], float)
+        ids, truth = [case.id for case in self.cases], [str(case.class_name) for case in self.cases]
+        rows = self._with_columns(classification.case_rows(ids, probabilities, names, truth))
+        return rows, classification.summarize(rows)
+
+    def _score_masks(self) -> tuple[Rows, dict[str, Any]]:
+        scored = map_cases(self._score_case, self.cases, "Scoring")
+        rows, filtered_rows = (self._with_columns([row for pair in scored for row in pair[i]]) for i in (0, 1))
+        summary = segmentation.summarize(rows)
+        if not self.choose_filter or self.plan.regions:
+            return rows, summary
+        filtered = segmentation.summarize(filtered_rows)
+        names = [
+            name
+            for name, scores in summary["classes"].items()
+            if (filtered["classes"][name]["dice"] or 0) > (scores["dice"] or 0) + MIN_FILTER_GAIN
+        ]
+        both = {"mean_dice_unfiltered": summary["mean_dice"], "mean_dice_all_filtered": filtered["mean_dice"]}
+        if names:
+            self.filtered = [self.plan.structures[name][0] for name in names]
+            map_cases(self._filter_file, self.cases, "Filtering")
+            rows = [new if old["class"] in names else old for old, new in zip(rows, filtered_rows, strict=True)]
+            summary = segmentation.summarize(rows)
+            summary["notes"].append(
+                "These cases chose to keep only the largest part of some classes, which flatters their score a "
+                f"little. Without that, the mean Dice is {both['mean_dice_unfiltered']:.4f}."
+            )
+        return rows, {**summary, **both, "filtered_classes": names}
+
+    def _score_case(self, case: Case) -> tuple[Rows, Rows]:
+        def score(mask: np.ndarray) -> Rows:
+            structures, ignored = self.plan.structures, self.plan.ignore_label
+            return segmentation.score_case(case.id, mask, truth.data[0], truth.spacing, structures, ignored, tolerance)
+
+        truth, tolerance = read_mask(case, read_image(case), self.label_grid), self.tolerance_mm or 1.0
+        predicted = _read_values(self._path(case))
+        rows = score(predicted)
+        if not self.choose_filter or self.plan.regions:
+            return rows, rows
+        filtered = keep_largest(predicted, self.plan.label_values[1:])
+        return rows, rows if np.array_equal(filtered, predicted) else score(filtered)
+
+    def _filter_file(self, case: Case) -> None:
+        volume = read_file(self._path(case))
+        write_volume(self._path(case), keep_largest(volume.data[0], self.filtered), volume.affine)

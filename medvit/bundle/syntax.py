@@ -1,0 +1,65 @@
+"""MONAI's config syntax: finding references, and keeping users' text from being read as code."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from medvit.atomic import write_text
+
+LIVE = ("$", "@", "%")
+
+
+def literal(text: Any) -> Any:
+    """A config value that resolves to exactly this text. MONAI also rewrites `#` to `::` in any string."""
+    if isinstance(text, str) and (text.startswith(LIVE) or "#" in text or "::" in text):
+        return "$" + re.sub("[@#%:]", lambda found: f"\\x{ord(found[0]):02x}", ascii(text))
+    return text
+
+
+def as_meant(value: Any) -> Any:
+    """YAML leaves `1e-4` as text, and the command line `false`, which a component would take as true."""
+    if isinstance(value, dict):
+        return {key: as_meant(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_meant(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"true|false|null|-?\d+(\.\d*)?[eE][-+]?\d+", value):
+        return json.loads(value) if value.isalpha() else float(value)
+    return value
+
+
+def references(value: Any) -> Iterator[str]:
+    """The ids that a config value refers to."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from references(item)
+    elif isinstance(value, str) and value.startswith(LIVE):
+        yield from re.findall(r"[@%](\w+(?:::\w+)*)", value)
+
+
+def with_dependencies(config: Mapping[str, Any], keys: Iterable[str], stop: Iterable[str] = ()) -> dict[str, Any]:
+    """These top-level keys and all that they refer to, short of `stop`."""
+    found: dict[str, Any] = {}
+    waiting, stop = list(keys), set(stop)
+    while waiting:
+        key = waiting.pop(0)
+        if key in config and key not in found and key not in stop:
+            found[key] = config[key]
+            waiting += [name.split("::")[0] for name in references(config[key])]
+    return found
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def to_yaml(config: Mapping[str, Any]) -> str:
+    return yaml.dump(dict(config), Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+
+
+def write_config(path: Path, config: Mapping[str, Any]) -> None:
+    write_text(path, to_yaml(config))

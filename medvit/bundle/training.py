@@ -1,0 +1,112 @@
+"""The `run` step of train.yaml: train, save the bundle, and score it as a user would use it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from medvit.bundle.card import headline, write_card
+from medvit.bundle.experiment import Experiment
+from medvit.bundle.prediction import raise_failures, unlabelled
+from medvit.bundle.run_folder import RunFolder
+from medvit.bundle.scoring import Scoring
+from medvit.bundle.settings import AUTO
+from medvit.bundle.workflows import open_run
+from medvit.bundle.writing import inference_config, update_inference, write_run
+from medvit.console import say, warn
+from medvit.data.documents import read_json
+from medvit.engines import ranks
+from medvit.engines.checkpoints import Checkpointer, save_tensors
+from medvit.engines.trainer import Trainer
+
+
+def run_training(experiment: Experiment, trainer: Trainer) -> Path:
+    folder, settings, plan = experiment.folder, experiment.settings, experiment.plan
+    inference_config(experiment)  # refuses, before any work, a config that could not predict
+    if ranks.on_first(lambda: folder.finished):
+        say(f"This run is already finished. {describe_result(folder)}")
+        return folder.root
+    with folder.claimed():
+        ranks.on_first(experiment.check_folder)
+        ranks.on_first(lambda: write_run(experiment))
+        say(
+            f"Training {settings.model} on {len(experiment.split.train)} cases, validating on "
+            f"{len(experiment.split.val)}: {'×'.join(map(str, plan.roi_size))} voxels of "
+            f"{'×'.join(f'{mm:.3g}' for mm in plan.spacing)} mm, batch {settings.batch_size}, "
+            f"{experiment.request.device.type}, {settings.precision}."
+        )
+        checkpointer = Checkpointer(folder.checkpoints, settings.checkpoint_minutes)
+        checkpointer.attach(trainer)
+        checkpointer.train()
+        ranks.on_first(lambda: save_tensors(trainer.weights.final_weights(), folder.weights))
+        with staged_eval(folder) as staging:
+            if experiment.split.val:
+                _predict_validation(experiment, staging)
+            ranks.on_first(lambda: _score(experiment, trainer, staging))
+    say(f"Finished. {describe_result(folder)}")
+    return folder.root
+
+
+def describe_result(folder: RunFolder) -> str:
+    return f"Validation: {headline(read_json(folder.eval / 'summary.json'))}\nReport: {folder.eval / 'report.html'}"
+
+
+@contextmanager
+def staged_eval(folder: RunFolder) -> Iterator[Path]:
+    """A folder that becomes `eval/` once it is complete, since `eval/` marks the run as finished."""
+    staging = folder.root / ".eval"
+    ranks.on_first(lambda: shutil.rmtree(staging, ignore_errors=True))
+    yield staging
+    ranks.on_first(lambda: shutil.rmtree(folder.eval, ignore_errors=True) or staging.rename(folder.eval))
+
+
+def _predict_validation(experiment: Experiment, staging: Path) -> None:
+    settings = {"output_dir": staging / "predictions", "device": str(experiment.request.device)}
+    workflow = open_run(experiment.folder, **settings, **{"dataset::data": unlabelled(experiment.validation_cases)})
+    predictor = workflow.parser.get_parsed_content("evaluator")
+    predictor.run()
+    raise_failures(predictor)
+
+
+def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
+    settings, tally, keeper = experiment.settings, trainer.tally, trainer.weights
+    notes = [] if experiment.split.val else ["Every case was used for training. Score a test set with medvit evaluate."]
+    weights = "last"
+    if keeper.best:
+        weights = f"best, from step {keeper.best_step}"
+        notes.append("The validation cases picked this checkpoint, so their score is optimistic.")
+    if tally.stopped_early:
+        notes.append(f"The validation cases stopped training early, at step {tally.steps}.")
+    if tally.skipped_steps:
+        notes.append(f"{tally.skipped_steps} of {tally.steps} steps were skipped, as their gradient was not finite.")
+        warn(notes[-1])
+    training: dict[str, Any] = {
+        "model": settings.model
+        if "medvit" in str(experiment.config["network_def"])
+        else type(trainer.network).__name__,
+        "parameters": sum(parameter.numel() for parameter in trainer.network.parameters()),
+        "cases": len(experiment.split.train),
+        "steps": tally.steps,
+        "minutes": tally.seconds / 60,
+        "weights": weights + (", averaged" if keeper.average else ""),
+        "picked_on_validation": bool(keeper.best) or tally.stopped_early,
+        "best_during_training": {"step": keeper.best_step, "score": keeper.best_score},
+        "last_during_training": {"step": tally.steps, "score": tally.history[-1]["score"] if tally.history else None},
+        "waiting_seconds": tally.waiting_seconds,
+        "validation_seconds": tally.validation_seconds,
+        "checkpoint_seconds": tally.checkpoint_seconds,
+    }
+    scoring = Scoring(
+        staging,
+        experiment.validation_cases,
+        experiment.plan,
+        settings.label_grid,
+        settings.surface_tolerance_mm,
+        choose_filter=settings.largest_component == AUTO,
+        columns={"patient": experiment.patients},
+    )
+    summary = scoring.write(experiment.folder.root.name, tally.history, notes, training=training)
+    if scoring.filtered:
+        update_inference(experiment.folder, largest_component=scoring.filtered)
+    write_card(experiment.folder, summary)

@@ -1,0 +1,171 @@
+"""The `medvit` command. It only parses arguments, and imports nothing heavy until a command runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import medvit
+from medvit.bundle.exits import explain as explain_error
+from medvit.errors import MedvitError
+
+OPEN_ENDED = ("train", "cv", "inspect", "predict", "evaluate", "explain")  # take any `--key value` setting
+
+app = typer.Typer(
+    help="Train 3D transformers on CT and MRI volumes, as MONAI bundles.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Experiments = Annotated[
+    list[str] | None, typer.Argument(help="YAML files, or names of shipped experiments; later ones win.")
+]
+Run = Annotated[Path, typer.Argument(help="A trained run folder.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(medvit.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    pass
+
+
+@app.command(options_metavar="--dataset_dir DATA --output_dir RUN [--key value]...")
+def train(context: typer.Context, experiments: Experiments = None) -> None:
+    """Train a model, or resume one.
+
+    Common settings: --model, --max_minutes, --max_epochs, --fold, --pretrained. All are in the bundle's train.yaml.
+    """
+    from medvit.bundle import commands
+
+    commands.train(experiments or [], _parse(context.obj))
+
+
+@app.command(options_metavar="--dataset_dir DATA --output_dir RUN [--key value]...")
+def cv(context: typer.Context, experiments: Experiments = None) -> None:
+    """Train every fold, pool their scores, and make an ensemble."""
+    from medvit.bundle.cross_validation import cross_validate
+
+    cross_validate(experiments or [], _parse(context.obj))
+
+
+@app.command(options_metavar="[--output_dir OUT] [--key value]...")
+def inspect(context: typer.Context, data: Path, experiments: Experiments = None) -> None:
+    """Check every file, summarise the data and show the plan."""
+    from medvit.bundle.inspection import inspect_data
+
+    inspect_data(experiments or [], {**_parse(context.obj), "dataset_dir": data})
+
+
+@app.command(options_metavar="--output_dir OUT [--key value]...")
+def predict(context: typer.Context, run: Run, input: Path) -> None:
+    """Predict a scan, a DICOM series or a folder."""
+    from medvit.bundle import commands
+
+    commands.apply_run("inference", run, {**_parse(context.obj), "dataset_dir": input})
+
+
+@app.command(options_metavar="--dataset_dir DATA --output_dir OUT [--key value]...")
+def evaluate(context: typer.Context, run: Run) -> None:
+    """Score a run on a labelled test set."""
+    from medvit.bundle import commands
+
+    commands.apply_run("evaluate", run, _parse(context.obj))
+
+
+@app.command(options_metavar="--output_dir OUT [--target CLASS] [--versus RUN]")
+def explain(context: typer.Context, run: Run, image: Path) -> None:
+    """Draw Grad-CAM, attention and frequency spectra for one scan."""
+    from medvit.bundle import explanation
+
+    explanation.explain(run, image, _parse(context.obj))
+
+
+@app.command()
+def compare(
+    runs: list[Path],
+    output_dir: Annotated[Path | None, typer.Option("--output_dir", help="For CSV, Markdown and LaTeX.")] = None,
+) -> None:
+    """Make one table of runs, with paired intervals against the first."""
+    from medvit.reports import compare
+
+    print(compare.compare(runs, output_dir).text())
+
+
+@app.command()
+def export(run: Run, output_dir: Annotated[Path, typer.Option("--output_dir", help="A new folder.")]) -> None:
+    """Make a bundle to share, with ONNX and without any case id or path."""
+    from medvit.bundle import export
+
+    export.export(run, output_dir)
+
+
+@app.command()
+def init(folder: Path) -> None:
+    """Copy the bundles and experiments into a folder, for editing."""
+    from medvit.bundle.files import copy_out
+
+    copy_out(folder)
+    print(f"Copied bundles/ and configs/ to {folder}.")
+
+
+@app.command()
+def download(name: Annotated[str, typer.Argument(help="Such as Task04_Hippocampus.")], folder: Path) -> None:
+    """Fetch a Decathlon task or a 3D MedMNIST set."""
+    from medvit.data import download
+
+    print(f"Use --dataset_dir {download.download(name, folder)}")
+
+
+def _split(arguments: list[str]) -> tuple[list[str], dict[str, str | bool]]:
+    """Separate `--key value`, `--key=value` and a bare `--flag` from the other arguments."""
+    rest: list[str] = []
+    settings: dict[str, str | bool] = {}
+    waiting = None
+    for argument in arguments:
+        if argument.startswith("--") and argument != "--help":
+            key, equals, value = argument[2:].partition("=")
+            key = key.replace("-", "_")
+            settings[key], waiting = (value, None) if equals else (True, key)
+        elif waiting is not None and argument != "--help":
+            settings[waiting], waiting = argument, None
+        else:
+            rest.append(argument)
+    return rest, settings
+
+
+def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
+    """Values as the stock command reads them, except that names and paths stay text."""
+    from fire.parser import DefaultParseValue
+
+    from medvit.bundle.settings import TEXT_KEYS
+
+    texts = (*TEXT_KEYS, "target", "versus")
+    for key in texts:
+        if settings.get(key) is True:
+            raise MedvitError(f"--{key} needs a value.")
+    return {
+        key: value if key in texts or value is True else DefaultParseValue(value) for key, value in settings.items()
+    }
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    rest, settings = _split(arguments) if arguments and arguments[0] in OPEN_ENDED else (arguments, {})
+    try:
+        app(rest, "medvit", obj=settings)
+    except Exception as error:
+        explained = explain_error(error)
+        if explained is None:
+            raise
+        print(explained[0], file=sys.stderr)
+        sys.exit(explained[1])

@@ -1,0 +1,74 @@
+"""Preprocessed volumes on disk, keyed by their content and by how they were prepared."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medvit.atomic import atomic_path
+from medvit.data.case import Case
+from medvit.data.parallel import map_cases
+from medvit.data.survey import Facts, digest
+
+CACHE_VERSION = 1
+SPOTS_PER_CLASS = 1000
+
+
+class Cache:
+    """Holds each case's `image` and, for segmentation, its `label` and foreground `spots`, as memory-mapped files.
+
+    Args:
+        transform: takes `{"case": case}` to a dictionary with `image` and perhaps `label`.
+        recipe: anything whose change must rebuild the entries.
+    """
+
+    def __init__(
+        self, folder: Path, cases: Sequence[Case], facts: Mapping[str, Facts], transform: Callable, recipe: object
+    ) -> None:
+        self.folder, self.transform = folder / "volumes", transform
+        self.cases = {case.id: case for case in cases}
+        shared = digest(CACHE_VERSION, recipe)
+        self.keys = {
+            name: digest(shared, facts[name].image_digest, facts[name].mask_digest, facts[name].spacing)
+            for name in self.cases
+        }
+
+    def build(self) -> int:
+        """Preprocess what is missing or damaged, and return how many cases that was."""
+        missing = [name for name in self.cases if not self._is_whole(name)]
+        map_cases(self._write, missing, "Preparing")
+        return len(missing)
+
+    def load(self, name: str, part: str) -> np.ndarray:
+        return np.load(self._path(name, part), mmap_mode="r")
+
+    def _path(self, name: str, part: str) -> Path:
+        return self.folder / f"{self.keys[name]}.{part}.npy"
+
+    def _is_whole(self, name: str) -> bool:
+        try:
+            for part in ("image", "label", "spots") if self.cases[name].mask else ("image",):
+                self.load(name, part)
+        except (OSError, ValueError, EOFError):
+            return False
+        return True
+
+    def _write(self, name: str) -> None:
+        data = self.transform({"case": self.cases[name]})
+        parts: dict[str, Any] = {"image": np.asarray(data["image"], np.float32)}
+        if "label" in data:
+            label = np.asarray(data["label"]).astype(np.int8 if data["label"].max() < 128 else np.int16)
+            parts |= {"label": label, "spots": _foreground_spots(label[0])}
+        for part, array in parts.items():
+            with atomic_path(self._path(name, part)) as partial:
+                np.save(partial, np.ascontiguousarray(array))
+
+
+def _foreground_spots(label: np.ndarray) -> np.ndarray:
+    """Voxels drawn at random, equally many from each class that is present: (spots, 3)."""
+    rng = np.random.default_rng(0)
+    where = np.flatnonzero(label > 0)
+    classes = label.ravel()[where]
+    drawn = [rng.choice(where[classes == index], SPOTS_PER_CLASS) for index in np.unique(classes)]
+    return np.stack(np.unravel_index(np.concatenate([where[:0], *drawn]), label.shape), axis=1).astype(np.int32)

@@ -1,0 +1,24 @@
+"""Between a file's own axis order and RAS, by permuting and flipping only."""
+
+import numpy as np
+from nibabel import orientations
+
+from medvit.data.case import Volume
+
+_RAS = orientations.axcodes2ornt("RAS")
+
+
+def _apply(data: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    return np.moveaxis(orientations.apply_orientation(np.moveaxis(data, 0, -1), steps), -1, 0)
+
+
+def to_ras(volume: Volume) -> Volume:
+    """A view of the volume whose axes run as nearly as they can to the right, the front and the top."""
+    steps = orientations.io_orientation(volume.affine)
+    affine = volume.affine @ orientations.inv_ornt_aff(steps, volume.data.shape[1:])
+    return Volume(_apply(volume.data, steps), affine, volume.oriented, volume.warnings)
+
+
+def from_ras(data: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """(channels, x, y, z) in RAS order, back in the axis order of the file that has this affine."""
+    return _apply(data, orientations.ornt_transform(_RAS, orientations.io_orientation(affine)))

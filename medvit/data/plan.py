@@ -1,0 +1,132 @@
+"""The plan: how scans are prepared for the network, and what its outputs mean. Saved as `plan.json`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
+
+from medvit.data.documents import read_json
+from medvit.errors import MedvitError, describe_invalid
+
+FORMAT_VERSION = 1
+MAX_ROI_VOXELS = 512**3
+
+Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Spacing = tuple[Millimetres, Millimetres, Millimetres]
+Size = tuple[PositiveInt, PositiveInt, PositiveInt]
+Normalization = Literal["zscore", "ct", "none"]
+
+
+class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """One input channel.
+
+    Attributes:
+        normalization: `zscore` standardises each volume by itself. `ct` clips to `clip`, then uses `mean` and `std`.
+        seen_low, seen_high: the span, over the training scans, of their 0.5th and of their 99.5th percentile.
+    """
+
+    name: str
+    normalization: Normalization
+    clip: tuple[float, float] | None = None
+    mean: float = 0.0
+    std: float = Field(1.0, gt=0)
+    seen_low: tuple[float, float]
+    seen_high: tuple[float, float]
+
+
+class Plan(BaseModel, frozen=True, extra="forbid"):
+    """Every per-axis entry is in RAS order: left to right, back to front, bottom to top.
+
+    Attributes:
+        strides: the per-axis stride of each successive halving in the network.
+        mirror_axes: the axes that augmentation and test-time flips may mirror.
+        classes: the names of the classes. For segmentation the first is the background.
+        label_values: each class's value in the user's masks.
+        regions: overlapping structures and their mask values, outermost first. If given, they are what is predicted.
+        seen_spacing: the finest and the coarsest spacing among the training scans.
+        oriented: whether the training files say where left and right are.
+    """
+
+    format_version: int = FORMAT_VERSION
+    task: Literal["segmentation", "classification"]
+    spacing: Spacing
+    roi_size: Size
+    strides: list[tuple[Literal[1, 2], Literal[1, 2], Literal[1, 2]]]
+    mirror_axes: list[Literal[0, 1, 2]]
+    channels: list[Channel] = Field(min_length=1)
+    classes: list[str] = Field(min_length=2)
+    label_values: list[int] = []
+    regions: dict[str, list[int]] = {}
+    ignore_label: int | None = None
+    seen_spacing: tuple[Spacing, Spacing]
+    oriented: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> "Plan":
+        if self.roi_size[0] * self.roi_size[1] * self.roi_size[2] > MAX_ROI_VOXELS:
+            raise ValueError(f"roi_size {list(self.roi_size)} is past the limit of 512³ voxels. Lower it")
+        if len(set(self.classes)) < len(self.classes) or len(set(self.mirror_axes)) < len(self.mirror_axes):
+            raise ValueError("classes and mirror_axes may not repeat an entry")
+        if self.segments and (len(set(self.label_values)) != len(self.classes) or self.label_values[0] != 0):
+            raise ValueError("label_values needs a different value for each of classes, starting with 0")
+        if any(channel.normalization == "ct" and channel.clip is None for channel in self.channels):
+            raise ValueError("a channel with normalization ct needs clip, mean and std")
+        for (name, values), own in zip(self.regions.items(), self._own_values(), strict=True):
+            if not set(values) <= set(self.label_values[1:]):
+                raise ValueError(f"regions: {name} lists {values}, and the masks hold {self.label_values[1:]}")
+            if not own:
+                raise ValueError(f"regions: later regions cover all of {name}. List them from the outermost inwards")
+        return self
+
+    @property
+    def segments(self) -> bool:
+        return self.task == "segmentation"
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.channels)
+
+    @property
+    def num_classes(self) -> int:
+        """The network's output channels."""
+        return len(self.regions or self.classes)
+
+    @property
+    def structures(self) -> dict[str, list[int]]:
+        """What a segmentation is scored on: each region or foreground class, with its mask values."""
+        return self.regions or {
+            name: [value] for name, value in zip(self.classes[1:], self.label_values[1:], strict=True)
+        }
+
+    @property
+    def membership(self) -> list[list[bool]]:
+        """For each class, the structures that it belongs to."""
+        return [[value in values for values in self.structures.values()] for value in self.label_values]
+
+    @property
+    def region_classes(self) -> list[int]:
+        """The class that is painted for each region, in turn."""
+        return [self.label_values.index(own[0]) for own in self._own_values()]
+
+    def _own_values(self) -> list[list[int]]:
+        regions = list(self.regions.values())
+        return [
+            [value for value in values if not any(value in later for later in regions[i + 1 :])]
+            for i, values in enumerate(regions)
+        ]
+
+    def preprocessing_key(self) -> object:
+        """The parts that decide a preprocessed volume. Plans that agree on them share a cache."""
+        channels = [(c.normalization, c.clip, c.mean, c.std) for c in self.channels]
+        return (self.spacing, channels, (self.label_values, self.ignore_label) if self.segments else self.roi_size)
+
+
+def load_plan(path: Path | str) -> Plan:
+    content = read_json(Path(path))
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise MedvitError(f"{path} has format {version}, from a newer medvit. Upgrade medvit to read it.")
+    try:
+        return Plan.model_validate(content)
+    except ValidationError as error:
+        raise MedvitError(f"{path}: {' '.join(describe_invalid(error, Plan.model_fields))}") from None

@@ -1,0 +1,116 @@
+"""What the network is shown. Sample number `n` depends on the seed and on `n` alone.
+
+So a resumed run, loader processes and several ranks all see the same stream.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from medvit.data.cache import Cache
+from medvit.data.plan import Plan
+
+MARGIN = 0.125  # of the patch on each side, so that a rotated patch still shows real voxels
+
+
+class CachedVolumes(Dataset):
+    """Whole preprocessed cases. `data` lists their ids."""
+
+    def __init__(self, data: Sequence[str], cache: Cache, plan: Plan) -> None:
+        self.data, self.cache, self.plan = list(data), cache, plan
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._whole(self.data[index])
+
+    def _whole(self, name: str) -> dict[str, Any]:
+        if self.plan.segments:
+            label = torch.tensor(self.cache.load(name, "label"))
+        else:
+            label = torch.tensor(self.plan.classes.index(str(self.cache.cases[name].class_name)))
+        return {"case": name, "image": torch.tensor(self.cache.load(name, "image")), "label": label}
+
+
+class _Stream(CachedVolumes):
+    """An endless stream of training samples, in passes over the cases. `transform` sees each sample."""
+
+    def __init__(self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, transform: Any = None) -> None:
+        super().__init__(data, cache, plan)
+        self.seed, self.transform = seed, transform
+        self._pass, self._order = -1, np.empty(0, int)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        number, place = divmod(index, len(self.data))
+        if number != self._pass:
+            self._pass, self._order = number, self._shuffle(np.random.default_rng([self.seed, 0, number]))
+        rng = np.random.default_rng([self.seed, 1, index])
+        sample = self._draw(self.data[self._order[place]], rng)
+        if self.transform:
+            if hasattr(self.transform, "set_random_state"):
+                self.transform.set_random_state(seed=int(rng.integers(2**31)))
+            changed = self.transform(sample)
+            sample |= {key: torch.as_tensor(changed[key]).as_subclass(torch.Tensor) for key in ("image", "label")}
+        return {**sample, "seed": int(rng.integers(2**62))}
+
+    def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.permutation(len(self.data))
+
+    def _draw(self, name: str, rng: np.random.Generator) -> dict[str, Any]:
+        return self._whole(name)
+
+
+class VolumeStream(_Stream):
+    """Whole volumes for classification. With `balance`, every class comes up equally often."""
+
+    def __init__(
+        self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, balance: bool = True, transform: Any = None
+    ) -> None:
+        super().__init__(data, cache, plan, seed, transform)
+        classes = np.array([cache.cases[name].class_name for name in self.data])
+        self.groups = [np.flatnonzero(classes == name) for name in np.unique(classes)] if balance else []
+
+    def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
+        if not self.groups:
+            return super()._shuffle(rng)
+        each = -(-len(self.data) // len(self.groups))
+        # Classes take turns, so that even a small batch holds several.
+        turns = np.stack([np.resize(rng.permutation(group), each) for group in self.groups], axis=1)
+        return rng.permuted(turns, axis=1).ravel()
+
+
+class PatchStream(_Stream):
+    """Patches for segmentation, with a margin that augmentation trims.
+
+    A share `foreground` is centred on a voxel of a random class; the others lie anywhere. A volume smaller than
+    the patch is placed at random within it, among zeros labelled as background.
+    """
+
+    def __init__(
+        self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, foreground: float = 0.5, transform: Any = None
+    ) -> None:
+        super().__init__(data, cache, plan, seed, transform)
+        self.foreground = foreground
+
+    def _draw(self, name: str, rng: np.random.Generator) -> dict[str, Any]:
+        image, roi = self.cache.load(name, "image"), np.array(self.plan.roi_size)
+        slack = image.shape[1:] - roi
+        lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
+        start = rng.integers(lowest, highest, endpoint=True)
+        if rng.random() < self.foreground and len(spots := self.cache.load(name, "spots")):
+            start = np.clip(spots[rng.integers(len(spots))] - roi // 2, lowest, highest)
+        margin = (roi * MARGIN).astype(int)
+        start, size = start - margin, roi + 2 * margin
+        label = _cut(self.cache.load(name, "label"), start, size, np.int16)
+        return {"case": name, "image": _cut(image, start, size, np.float32), "label": label}
+
+
+def _cut(volume: np.ndarray, start: np.ndarray, size: np.ndarray, dtype: type) -> torch.Tensor:
+    patch = np.zeros((len(volume), *size), dtype)
+    low, high = np.maximum(start, 0), np.minimum(start + size, volume.shape[1:])
+    patch[:, *map(slice, low - start, high - start)] = volume[:, *map(slice, low, high)]
+    return torch.from_numpy(patch)

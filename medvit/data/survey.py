@@ -1,0 +1,186 @@
+"""Reads every case once, and records what planning and checking need to know about it."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel, ValidationError
+
+from medvit.atomic import write_text
+from medvit.data.case import Case, Split
+from medvit.data.masks import read_mask
+from medvit.data.orientation import to_ras
+from medvit.data.parallel import map_cases
+from medvit.data.plan import Plan
+from medvit.data.volumes import read_image, source_files
+from medvit.errors import MedvitError, abridge
+
+SURVEY_VERSION = 1
+MAX_LABELS = 1000
+MAX_SAMPLED_VOXELS = 200_000
+QUANTILES = 200
+THUMBNAIL = 4
+
+
+class Facts(BaseModel, frozen=True):
+    """One case, with its axes in RAS order.
+
+    Attributes:
+        image_digest, mask_digest: of the voxels, whatever file or axis order they came in.
+        ranges: each channel's 0.5th percentile, median and 99.5th percentile.
+        foreground: evenly spaced quantiles of each channel, under the mask where there is one.
+        centres: each mask value's centre of mass, from -0.5 to 0.5 along each axis.
+        thumbnail: a classification case's coarse means and maxima, for the mirror test.
+    """
+
+    image_digest: str
+    mask_digest: str
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    oriented: bool
+    ranges: list[tuple[float, float, float]]
+    foreground: list[list[float]]
+    voxels: dict[int, int]
+    centres: dict[int, tuple[float, ...]]
+    thumbnail: list[float]
+    warnings: tuple[str, ...]
+
+
+def digest(*parts: object) -> str:
+    sha = hashlib.sha256()
+    for part in parts:
+        sha.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
+    return sha.hexdigest()[:32]
+
+
+def intensity_range(channel: np.ndarray) -> tuple[float, float, float]:
+    low, median, high = np.percentile(_thin(channel), [0.5, 50, 99.5]).tolist()
+    return low, median, high
+
+
+def _thin(values: np.ndarray) -> np.ndarray:
+    """A regular subsample."""
+    step = max(int((values.size / MAX_SAMPLED_VOXELS) ** (1 / values.ndim)), 1)
+    return values[(slice(None, None, step),) * values.ndim]
+
+
+def measure(case: Case, label_grid: str) -> Facts:
+    stored = read_image(case)
+    image = to_ras(stored)
+    warnings, inside, mask_digest, thumbnail = stored.warnings, None, "", []
+    voxels: dict[int, int] = {}
+    centres: dict[int, tuple[float, ...]] = {}
+    if case.mask is not None:
+        mask = to_ras(read_mask(case, stored, label_grid))
+        labels = np.ascontiguousarray(mask.data[0])
+        voxels, centres = _measure_labels(labels, case.mask)
+        warnings, mask_digest = warnings + mask.warnings, digest(labels)
+        inside = labels != 0 if centres else None
+    else:
+        thumbnail = _thumbnail(image.data)
+    levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
+    return Facts(
+        image_digest=digest(image.data.shape, *image.data),
+        mask_digest=mask_digest,
+        shape=image.data.shape[1:],
+        spacing=tuple(round(mm, 5) for mm in image.spacing),
+        oriented=image.oriented,
+        ranges=[intensity_range(channel) for channel in image.data],
+        foreground=[_quantiles(channel if inside is None else channel[inside], levels) for channel in image.data],
+        voxels=voxels,
+        centres=centres,
+        thumbnail=thumbnail,
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _quantiles(values: np.ndarray, levels: np.ndarray) -> list[float]:
+    ordered = np.sort(_thin(values), axis=None)
+    return ordered[(levels * ordered.size).astype(int)].tolist()
+
+
+def _measure_labels(labels: np.ndarray, path: Path) -> tuple[dict[int, int], dict[int, tuple[float, ...]]]:
+    where = np.flatnonzero(labels)
+    values, index, counts = np.unique(labels.ravel()[where], return_inverse=True, return_counts=True)
+    if len(values) > MAX_LABELS:
+        raise MedvitError(f"{path} has {len(values)} different values; the limit is {MAX_LABELS}. Is it an image?")
+    means = []
+    for size in reversed(labels.shape):
+        where, position = np.divmod(where, size)
+        means.insert(0, (np.bincount(index, position) / counts + 0.5) / size - 0.5)
+    voxels = {0: labels.size - int(counts.sum()), **dict(zip(values.tolist(), counts.tolist(), strict=True))}
+    return voxels, dict(zip(values.tolist(), map(tuple, np.transpose(means).tolist()), strict=True))
+
+
+def _thumbnail(data: np.ndarray) -> list[float]:
+    image = torch.from_numpy(data.mean(0))[None]
+    image = (image - image.mean()) / image.std(correction=0).clamp_min(1e-8)
+    pooled = [F.adaptive_avg_pool3d(image, THUMBNAIL), F.adaptive_max_pool3d(image, THUMBNAIL)]
+    return torch.cat(pooled).double().round(decimals=4).flatten().tolist()
+
+
+def survey(cases: Sequence[Case], cache_dir: Path, label_grid: str = "strict") -> tuple[dict[str, Facts], list[str]]:
+    """The facts of each readable case, and a sentence for each problem. Unchanged files are not read again."""
+
+    def examine(case: Case) -> Facts | str:
+        try:
+            stats = [(str(path.resolve()), path.stat()) for path in source_files(case)]
+        except (MedvitError, OSError) as error:
+            return f"{case.id}: {error}"
+        # ctime moves even where a copy has kept the size and the modification time.
+        stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+        path = cache_dir / "survey" / f"{digest(SURVEY_VERSION, stamps, case.row, case.mask is None, label_grid)}.json"
+        with suppress(FileNotFoundError, ValidationError):
+            return Facts.model_validate_json(path.read_bytes())
+        try:
+            facts = measure(case, label_grid)
+        except MedvitError as error:
+            return f"{case.id}: {error}"
+        write_text(path, facts.model_dump_json())
+        return facts
+
+    results = dict(zip((case.id for case in cases), map_cases(examine, cases, "Checking"), strict=True))
+    facts = {name: result for name, result in results.items() if isinstance(result, Facts)}
+    return facts, [result for result in results.values() if isinstance(result, str)]
+
+
+def channel_problems(facts: Mapping[str, Facts], expected: int | None = None) -> list[str]:
+    """Cases whose channel count is not the expected one, or else the commonest."""
+    counts = Counter(len(case.ranges) for case in facts.values())
+    expected = expected or max(counts, key=lambda count: (counts[count], count), default=0)
+    return [
+        f"{name}: has {len(case.ranges)} channel(s), and {expected} are expected. Give every case the same channels."
+        for name, case in facts.items()
+        if len(case.ranges) != expected
+    ]
+
+
+def leaks(facts: Mapping[str, Facts], split: Split) -> list[str]:
+    """A sentence for each image that is trained on and also, under another name, held out."""
+    trained = defaultdict(list)
+    for name in split.train:
+        if name in facts:
+            trained[facts[name].image_digest].append(name)
+    return [
+        f"{name}: is held out, and its image is identical to the training case {trained[facts[name].image_digest][0]}."
+        " Remove one, give both the same patient, or set allow_duplicates: true."
+        for name in (*split.val, *split.test)
+        if name in facts and facts[name].image_digest in trained
+    ]
+
+
+def label_problems(cases: Sequence[Case], facts: Mapping[str, Facts], plan: Plan) -> list[str]:
+    """Cases with a label that the plan does not know."""
+    known = [*plan.label_values, plan.ignore_label] if plan.segments else plan.classes
+    problems = []
+    for case in cases:
+        found: list[object] = [*facts[case.id].voxels] if plan.segments and case.id in facts else [case.class_name]
+        if unknown := [label for label in found if label not in known and label is not None]:
+            names = abridge([label for label in known if label is not None], 20)
+            problems.append(f"{case.id}: has the label {abridge(unknown)}, and the model's are {names}.")
+    return problems

@@ -1,0 +1,59 @@
+"""Progress in the terminal: a bar, or plain lines where there is no terminal."""
+
+import time
+from datetime import timedelta
+
+from ignite.engine import Events
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from medvit.console import say
+from medvit.engines import ranks
+from medvit.engines.trainer import Trainer, TrainingEvents
+
+LINE_SECONDS = 30
+
+
+class ProgressDisplay:
+    def __init__(self, score_name: str) -> None:
+        self.score_name = score_name
+        self._said = 0.0
+
+    def attach(self, trainer: Trainer) -> None:
+        if ranks.rank() > 0:
+            return
+        self.trainer, console = trainer, Console()
+        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+        self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+        self.task = self.bar.add_task("", total=1)
+        trainer.add_event_handler(TrainingEvents.VALIDATED, self._after_validation)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._draw if console.is_terminal else self._print)
+        if console.is_terminal:
+            trainer.add_event_handler(Events.STARTED, lambda: self.bar.start())
+            trainer.add_event_handler(Events.COMPLETED, lambda: self.bar.stop())
+            trainer.add_event_handler(Events.EXCEPTION_RAISED, self._after_error)
+
+    def _status(self) -> str:
+        tally, progress = self.trainer.tally, self.trainer.progress
+        left = (tally.seconds + tally.validation_seconds) * (1 - progress) / progress
+        loss = "" if tally.loss is None else f"  loss {tally.loss:.4f}"
+        return f"step {tally.steps}{loss}  {timedelta(seconds=round(left))} left"
+
+    def _draw(self) -> None:
+        self.bar.update(self.task, completed=self.trainer.progress, description=self._status())
+
+    def _print(self) -> None:
+        if time.monotonic() - self._said > LINE_SECONDS:
+            self._say("")
+
+    def _after_validation(self) -> None:
+        score = self.trainer.tally.history[-1]["score"]
+        self._say("" if score is None else f"  validation {self.score_name} {score:.4f}")
+
+    def _say(self, ending: str) -> None:
+        say(f"{self.trainer.progress:4.0%}  {self._status()}{ending}")
+        self._said = time.monotonic()
+
+    def _after_error(self, trainer: Trainer, error: BaseException) -> None:
+        self.bar.stop()
+        raise error

@@ -1,0 +1,89 @@
+"""Agreement between the processes of one job. With a single process, each function does the obvious thing."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from medvit.errors import MedvitError, root_cause
+
+Value = TypeVar("Value")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def join(device: torch.device) -> None:
+    """Join the other processes, if torchrun started any."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        _host_group()
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        _host_group.cache_clear()
+        dist.destroy_process_group()
+
+
+@cache
+def _host_group() -> Any:
+    """Messages on the host never stall a GPU. The others may wait for hours while one rank fills the cache."""
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=24))
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def highest(*numbers: float) -> list[float]:
+    """The greatest of each number over the ranks."""
+    if world_size() == 1:
+        return list(numbers)
+    values = torch.tensor(numbers, dtype=torch.float64)
+    dist.all_reduce(values, dist.ReduceOp.MAX, group=_host_group())
+    return values.tolist()
+
+
+def share_of(items: Sequence[Value]) -> list[Value]:
+    """This rank's items. Unlike DistributedSampler it never pads, so each is taken once."""
+    return list(items[rank() :: world_size()])
+
+
+def on_first(job: Callable[[], Value]) -> Value:
+    """Run `job` on the first rank alone. Every rank gets its result, or its error."""
+    if world_size() == 1:
+        return job()
+    outcome: Any = None
+    if rank() == 0:
+        try:
+            outcome = job()
+        except Exception as error:
+            outcome = root_cause(error)
+            if not isinstance(outcome, MedvitError | OSError):
+                raise
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def copy_buffers_from_first(network: torch.nn.Module) -> None:
+    """BatchNorm statistics drift apart on CPUs, where they cannot be synchronised in the forward pass."""
+    if world_size() > 1:
+        for buffer in network.buffers():
+            dist.broadcast(buffer, 0)

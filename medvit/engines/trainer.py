@@ -1,0 +1,276 @@
+"""The one training loop, for both tasks. An iteration is one optimiser step, accumulation included."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from ignite.engine import EventEnum, Events
+from monai.engines import IterationEvents, SupervisedTrainer
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from medvit.engines import ranks
+from medvit.engines.loader import StepLoader
+from medvit.engines.runtime import autocast, explain_out_of_memory, keep_freed_memory, seed_all
+from medvit.engines.schedule import Schedule
+from medvit.engines.weights import WeightKeeper
+from medvit.errors import RunError, abridge
+
+UNLIMITED_EPOCHS = 10**9
+READ_EVERY = 20  # steps between looks at the loss, each of which makes the host wait for a GPU
+MAX_SKIPS_IN_A_ROW = 20
+MEMORY_ADVICE = (
+    "Lower batch_size (and raise accumulation_steps to match), lower roi_size, set activation_checkpointing: true, "
+    "or choose a smaller model."
+)
+
+
+class TrainingEvents(EventEnum):
+    LOSS_READ = "loss_read"
+    VALIDATED = "validated"
+
+
+@dataclass
+class Tally:
+    """How far training has come. `seconds` leaves out validation and checkpoints."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    validation_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
+    skipped_steps: int = 0
+    loss: float | None = None
+    validated_at: float = 0.0
+    stopped_early: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+def silence_exception_log(logger: logging.Logger) -> None:
+    """ignite logs an exception and raises it too, which would print each message twice."""
+    logger.addFilter(lambda record: "terminating due to exception" not in str(record.msg))
+
+
+class Trainer(SupervisedTrainer):
+    """Adds to MONAI's trainer what it lacks: clipping, a time budget, autocast on any device, skipped steps, DDP.
+
+    Every random draw derives from `seed` and the step, so the step count is the whole random state.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        max_epochs: int | None,
+        train_data_loader: StepLoader,
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_function: Callable,
+        augmentation: Callable,
+        iterations_per_epoch: int,
+        max_minutes: float | None = None,
+        warmup: float = 0.05,
+        weights: WeightKeeper | None = None,
+        precision: str = "fp32",
+        accumulation_steps: int = 1,
+        max_grad_norm: float | None = 1.0,
+        compile: bool = False,
+        seed: int = 0,
+        inferer: Any = None,
+        train_handlers: list | None = None,
+        postprocessing: Any = None,
+        key_train_metric: dict | None = None,
+    ) -> None:
+        super().__init__(
+            device,
+            max_epochs or UNLIMITED_EPOCHS,
+            train_data_loader,
+            network,
+            optimizer,
+            loss_function.to(device) if isinstance(loss_function, nn.Module) else loss_function,
+            iterations_per_epoch,
+            inferer=inferer,
+            postprocessing=postprocessing,
+            key_train_metric=key_train_metric,
+            event_names=[TrainingEvents],
+            decollate=False,
+            accumulation_steps=accumulation_steps,
+        )
+        silence_exception_log(self.logger)
+        self.loader, self.augmentation, self.precision, self.seed = train_data_loader, augmentation, precision, seed
+        self.schedule = Schedule(iterations_per_epoch, max_epochs, max_minutes, warmup)
+        self.weights, self.compile = weights or WeightKeeper(network), compile
+        self.max_grad_norm = max_grad_norm or float("inf")
+        self.peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self.grad_scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self.tally = Tally()
+        # On the device: the sum of the losses since the last look, their count, and skipped steps in a row.
+        self._recent = torch.zeros(3, device=device)
+        self._unread = 0
+        self._mark = self._asked = 0.0
+        self.add_event_handler(Events.GET_BATCH_STARTED, lambda: setattr(self, "_asked", time.perf_counter()))
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        self._register_handlers([handler for handler in train_handlers or [] if handler is not None])
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_done)
+
+    @property
+    def progress(self) -> float:
+        return self.schedule.progress(self.tally.steps, self.tally.seconds)
+
+    @property
+    def done(self) -> bool:
+        return self.progress >= 1 or self.tally.stopped_early
+
+    def run(self) -> None:
+        if self.done:
+            return
+        device = self.state.device
+        if device.type == "cpu":
+            keep_freed_memory()
+        self._forward: Any = self.network
+        if ranks.world_size() > 1:
+            if device.type == "cuda":
+                nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
+            self._forward = DistributedDataParallel(self.network, [device.index] if device.type == "cuda" else None)
+        self._accumulating = getattr(self._forward, "no_sync", nullcontext)
+        if self.compile:
+            self._forward = torch.compile(self._forward)
+        self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+        self._statistics = [buffer for name, buffer in self.network.named_buffers() if "running_" in name]
+        self.loader.first_step = self.state.iteration = self.tally.steps
+        self.state.epoch = self.tally.steps // self.schedule.iterations_per_epoch
+        self._enter_training_mode()
+        self._mark = time.perf_counter()
+        try:
+            with explain_out_of_memory(MEMORY_ADVICE):
+                super().run()
+        except RuntimeError as error:
+            if "DataLoader worker" not in str(error) or "Caught" in str(error):
+                raise
+            raise RunError(
+                "A data loader process died, perhaps for lack of memory. Lower num_workers, and run the command again."
+            ) from None
+        finally:
+            self.loader.close()
+
+    def _enter_training_mode(self) -> None:
+        self.network.train()
+        for part in self.network.children():
+            frozen = [not parameter.requires_grad for parameter in part.parameters()]
+            if frozen and all(frozen):
+                part.eval()  # or its BatchNorm statistics would still move
+
+    @contextmanager
+    def paused(self, account: str) -> Iterator[None]:
+        """Book the time spent in this block to a field of the tally, and not to the budget."""
+        start = time.perf_counter()
+        yield
+        self._enter_training_mode()
+        spent = time.perf_counter() - start
+        self._mark += spent
+        setattr(self.tally, account, getattr(self.tally, account) + spent)
+
+    def _iteration(self, engine: Any, batch: dict[str, Any]) -> dict:
+        device = self.state.device
+        self.tally.waiting_seconds += time.perf_counter() - self._asked
+        seed_all(device, self.seed, self.tally.steps, ranks.rank())
+        rate = self.schedule.rate(self.progress)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * rate
+        images, labels = (batch[key].to(device, non_blocking=True) for key in ("image", "label"))
+        images, labels = self.augmentation(images, labels, batch["seed"].tolist())
+        statistics = torch.cat(self._statistics) if self._statistics else None
+        self.optimizer.zero_grad()
+        output: dict[str, Any] = {}
+        self.state.output, total = output, torch.zeros((), device=device)
+        parts = self.accumulation_steps
+        for i, (image, label) in enumerate(zip(images.chunk(parts), labels.chunk(parts), strict=True)):
+            with self._accumulating() if i < parts - 1 else nullcontext():
+                with autocast(device, self.precision):
+                    logits = self.inferer(image, self._forward)
+                output.update(image=image, label=label, pred=logits.float())
+                self.fire_event(IterationEvents.FORWARD_COMPLETED)
+                output["loss"] = self.loss_function(output["pred"], label).mean()
+                self.fire_event(IterationEvents.LOSS_COMPLETED)
+                self.grad_scaler.scale(output["loss"] / parts).backward()
+            total += output["loss"].detach() / parts
+        self.fire_event(IterationEvents.BACKWARD_COMPLETED)
+        output.update(pred=output["pred"].detach(), loss=total)
+        self._step(total, statistics)
+        self.fire_event(IterationEvents.MODEL_COMPLETED)
+        return self.state.output
+
+    def _step(self, loss: Tensor, statistics: Tensor | None) -> None:
+        """Update the weights unless the gradient is not finite. Ranks share the gradient, so they agree."""
+        self.grad_scaler.unscale_(self.optimizer)
+        good = nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm).isfinite()
+        if loss.is_cuda and self.optimizer.defaults.get("fused"):
+            self.optimizer.found_inf = (~good).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif good:
+            self.optimizer.step()
+        self.grad_scaler.update()
+        if statistics is not None:
+            kept = torch.where(good, torch.cat(self._statistics), statistics)
+            torch._foreach_copy_(self._statistics, kept.split([len(buffer) for buffer in self._statistics]))
+        self._recent[0] += torch.where(good, loss.nan_to_num(0, 0, 0), 0)
+        self._recent[1] += good
+        self._recent[2] = (self._recent[2] + 1) * ~good
+        self._unread += 1
+        self.tally.steps += 1
+        self.weights.update_average(self.tally.steps)
+
+    def _after_step(self, engine: Any) -> None:
+        now = time.perf_counter()
+        # Ranks must agree on the clocks that decide the rate, validation and the end.
+        clocks = ranks.highest(self.tally.seconds + now - self._mark, self.tally.validation_seconds)
+        self.tally.seconds, self.tally.validation_seconds = clocks
+        self._mark = now
+        if self.tally.steps % READ_EVERY == 0:
+            self.read_loss()
+
+    def read_loss(self) -> None:
+        """Bring the tally up to date with the device. All ranks must call this together."""
+        if not self._unread:
+            return
+        total, count, skips_in_a_row = self._recent.tolist()
+        self.tally.skipped_steps += self._unread - int(count)
+        self._recent[:2], self._unread = 0, 0
+        if count:
+            self.tally.loss = sum(ranks.gather(total / count)) / ranks.world_size()
+            self.fire_event(TrainingEvents.LOSS_READ)
+        if skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            cases = sorted({case for batch in ranks.gather(self.state.batch["case"]) for case in batch})
+            raise Diverged(
+                f"The loss was not finite for {int(skips_in_a_row)} steps in a row, last on the cases "
+                f"{abridge(cases, 16)}. Lower learning_rate or set precision: fp32, with a new output_dir."
+            )
+
+    def _stop_if_done(self, engine: Any) -> None:
+        if self.done:
+            self.terminate()
+
+    def training_state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.grad_scaler.state_dict(),
+            "weights": self.weights.state_dict(),
+            "tally": asdict(self.tally),
+            "seed": self.seed,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self.grad_scaler.load_state_dict(state["scaler"])
+        self.weights.load_state_dict(state["weights"])
+        self.tally = Tally(**state["tally"])
+
+
+class Diverged(RunError):
+    """The loss stays non-finite. The weights are still those of the last good step."""

@@ -1,0 +1,81 @@
+"""From logits to a result for the user, as dictionary transforms for MONAI's `Compose`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from medvit.data.orientation import from_ras
+from medvit.data.plan import Plan
+from medvit.transforms.resample import ROWS, resize_stream
+
+
+def to_probabilities(logits: Tensor, plan: Plan) -> Tensor:
+    """Along the first axis."""
+    return logits.float().sigmoid() if plan.regions else logits.float().softmax(0)
+
+
+def to_classes(probabilities: Tensor, plan: Plan) -> Tensor:
+    """(channels, x, y, z) to class indices. Regions are painted over one another, the outermost first."""
+    if not plan.regions:
+        return probabilities.max(0).indices
+    classes = torch.zeros_like(probabilities[0], dtype=torch.long)
+    for index, region in zip(plan.region_classes, probabilities, strict=True):
+        classes.masked_fill_(region > 0.5, index)
+    return classes
+
+
+def keep_largest(mask: np.ndarray, values: Iterable[int]) -> np.ndarray:
+    """The mask with only the largest connected part of each of `values`. Parts that touch at a corner are one."""
+    mask = mask.copy()
+    for value in values:
+        for box in ndimage.find_objects((mask == value).view(np.uint8)):
+            parts, count = ndimage.label(mask[box] == value, np.ones((3, 3, 3)))
+            if count > 1:
+                largest = np.bincount(parts[parts > 0]).argmax()
+                mask[box][(parts > 0) & (parts != largest)] = 0
+    return mask
+
+
+class RestoreMask:
+    """Turns `pred`, logits on the network's grid, into a mask of the user's values on the file's own grid.
+
+    Probabilities are resampled before the decision, a few planes at a time. `pred` may be an iterable of slabs
+    along x, so that all the logits of a large scan never exist at once.
+
+    Args:
+        largest_component: mask values of which only the largest connected part is kept.
+        probabilities: also return `probabilities`, (channels, x, y, z).
+    """
+
+    def __init__(self, plan: Plan, largest_component: Sequence[int] = (), probabilities: bool = False) -> None:
+        self.plan, self.largest_component, self.probabilities = plan, largest_component, probabilities
+        lowest, highest = min(plan.label_values), max(plan.label_values)
+        fits = (t for t in (np.uint8, np.int16, np.int32) if np.iinfo(t).min <= lowest and highest <= np.iinfo(t).max)
+        self.values = np.array(plan.label_values, next(fits, np.int64))
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        geometry, slabs = data["geometry"], [data["pred"]] if isinstance(data["pred"], Tensor) else data["pred"]
+        mask = np.empty(geometry.shape, self.values.dtype)
+        kept = np.empty((self.plan.num_classes, *geometry.shape), np.float32) if self.probabilities else None
+        pieces = (to_probabilities(piece, self.plan) for slab in slabs for piece in slab.split(ROWS, dim=1))
+        row = 0
+        for piece in resize_stream(pieces, data["image"].shape[-3], geometry.shape):
+            rows = slice(row, row := row + piece.shape[1])
+            mask[rows] = self.values[to_classes(piece, self.plan).cpu().numpy()]
+            if kept is not None:
+                kept[:, rows] = piece.cpu().numpy()
+        if self.largest_component:
+            mask = keep_largest(mask, self.largest_component)
+        result = {**data, "pred": from_ras(mask[None], geometry.affine)[0]}
+        return result if kept is None else {**result, "probabilities": from_ras(kept, geometry.affine)}
+
+
+class ClassProbabilities:
+    """Turns `pred`, one case's logits, into probabilities."""
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        return {**data, "pred": data["pred"].double().softmax(0).cpu().numpy()}

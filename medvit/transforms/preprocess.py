@@ -1,0 +1,167 @@
+"""From files to the network's grid, as dictionary transforms for MONAI's `Compose`.
+
+`image` is (channels, x, y, z) in RAS order. `label` is (1, x, y, z) class indices, with -1 where it is ignored.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from medvit.data.case import Case
+from medvit.data.masks import read_mask
+from medvit.data.orientation import to_ras
+from medvit.data.plan import Plan
+from medvit.data.survey import intensity_range
+from medvit.data.volumes import case_id, read_image
+from medvit.errors import MedvitError, abridge
+from medvit.transforms.resample import resize, resize_labels
+
+MAX_VOXELS = 2**31
+FAR_SPACING = 1.5
+FAR_SCALE = 5.0
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where a scan came from. `affine` is the file's; `shape` and `spacing` are the file's, in RAS order."""
+
+    affine: np.ndarray
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    oriented: bool
+
+
+def class_indices(mask: np.ndarray, plan: Plan, source: object) -> np.ndarray:
+    """The user's mask values as class indices."""
+    index = {value: i for i, value in enumerate(plan.label_values)}
+    if plan.ignore_label is not None:
+        index[plan.ignore_label] = -1
+    found = np.unique(mask)
+    if unknown := [value for value in found.tolist() if value not in index]:
+        raise MedvitError(f"{source} holds the value {abridge(unknown)}; the plan knows {abridge(list(index), 20)}.")
+    table = np.array([index[value] for value in found.tolist()], np.int16)
+    return np.stack([table[np.searchsorted(found, plane)] for plane in mask])
+
+
+class LoadCase:
+    """Reads `case`, or the file or files named by `image`, and lists in `warnings` what is odd about it."""
+
+    def __init__(self, plan: Plan, label_grid: str = "strict") -> None:
+        self.plan, self.label_grid = plan, label_grid
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        case = data.get("case")
+        if not isinstance(case, Case):
+            names = data["image"] if isinstance(data["image"], list | tuple) else [data["image"]]
+            case = Case(case_id(Path(names[0])), tuple(map(Path, names)))
+        stored = read_image(case)
+        if len(stored.data) != self.plan.in_channels:
+            raise MedvitError(
+                f"{case.images[0]} has {len(stored.data)} channel(s), and the model takes {self.plan.in_channels}."
+            )
+        image = to_ras(stored)
+        result = {
+            **data,
+            "case": case,
+            "image": torch.from_numpy(image.data.copy(order="C")),
+            "geometry": Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented),
+            "warnings": [*stored.warnings, *self._surprises(case, image.data, image.spacing)],
+        }
+        if case.mask is not None:
+            mask = to_ras(read_mask(case, stored, self.label_grid)).data[0]
+            result["label"] = torch.from_numpy(class_indices(mask, self.plan, case.mask).copy(order="C"))[None]
+        return result
+
+    def _surprises(self, case: Case, image: np.ndarray, spacing: tuple[float, ...]) -> list[str]:
+        found = []
+        finest, coarsest = np.array(self.plan.seen_spacing)
+        if (spacing < finest / FAR_SPACING).any() or (spacing > coarsest * FAR_SPACING).any():
+            found.append(
+                f"{case.id}: its spacing, {np.round(spacing, 2).tolist()} mm, is far from the training scans' "
+                f"{finest.round(2).tolist()} to {coarsest.round(2).tolist()}."
+            )
+        for channel, voxels in zip(self.plan.channels, image, strict=True):
+            low, _, high = intensity_range(voxels)
+            if channel.normalization == "zscore":
+                # Standardising removes a scale, but not a scan of another kind, such as CT for MRI.
+                span = high - low
+                far = not (channel.seen_high[0] - channel.seen_low[1]) / FAR_SCALE <= span
+                far |= span > (channel.seen_high[1] - channel.seen_low[0]) * FAR_SCALE
+                far |= low < min(channel.seen_low[0], 0) - span / 4
+            else:
+                slack = (channel.seen_high[0] - channel.seen_low[1]) / 2
+                far = low > channel.seen_low[1] + slack or high < channel.seen_high[0] - slack
+                far |= high > channel.seen_high[1] + 2 * FAR_SCALE * abs(slack)
+            if far:
+                found.append(
+                    f"{case.id}: the intensities of {channel.name}, {low:.4g} to {high:.4g}, are far from the training "
+                    f"scans' {channel.seen_low[0]:.4g} to {channel.seen_high[1]:.4g}. Is it the same kind of scan?"
+                )
+        return found
+
+
+class Normalize:
+    """Scales each channel, in place, as the plan says."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        for channel, voxels in zip(self.plan.channels, data["image"], strict=True):
+            if channel.normalization == "ct":
+                voxels.clamp_(*channel.clip or ()).sub_(channel.mean).div_(channel.std)
+            elif channel.normalization == "zscore":
+                # NumPy's sums, unlike torch's, do not depend on the number of threads.
+                values = voxels.numpy()
+                values -= np.float32(values.mean(dtype=np.float64))
+                energy = sum(np.square(plane, dtype=np.float64).sum() for plane in values)
+                values /= np.float32(math.sqrt(energy / values.size) or 1.0)
+        return data
+
+
+class Resample:
+    """Brings `image` and `label` to the plan's spacing."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def shape_for(self, geometry: Geometry) -> np.ndarray:
+        return np.multiply(geometry.shape, geometry.spacing) / self.plan.spacing
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        shape = np.maximum(self.shape_for(data["geometry"]).round(), 1).astype(int).tolist()
+        if math.prod(shape) > MAX_VOXELS:
+            raise MedvitError(
+                f"{data['case'].id} would be {shape} voxels at a spacing of {list(self.plan.spacing)} mm, past the "
+                "limit of 2³¹. Check the file's spacing, or set a coarser one."
+            )
+        data = {**data, "image": resize(data["image"], shape)}
+        if "label" in data:
+            data["label"] = resize_labels(data["label"][0], shape)[None]
+        return data
+
+
+class FitWhole(Resample):
+    """Brings the whole `image` to `roi_size`: shrunk in proportion if it is too large, then padded with its minimum."""
+
+    def shape_for(self, geometry: Geometry) -> np.ndarray:
+        shape = super().shape_for(geometry)
+        return shape / max((shape / self.plan.roi_size).max(), 1)
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        data = super().__call__(data)
+        gaps = np.subtract(self.plan.roi_size, data["image"].shape[1:]).tolist()
+        pads = [side for gap in reversed(gaps) for side in (gap // 2, gap - gap // 2)]
+        data["image"] = torch.stack([F.pad(channel, pads, value=float(channel.min())) for channel in data["image"]])
+        return data
+
+    def restore(self, volume: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+        """A map on the network's grid, (channels, *roi_size), on the scan's grid in RAS order."""
+        shape = np.maximum(self.shape_for(geometry).round(), 1).astype(int)
+        start = (self.plan.roi_size - shape) // 2
+        return resize(volume[:, *map(slice, start, start + shape)], geometry.shape)
