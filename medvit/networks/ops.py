@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 _X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
@@ -144,7 +145,7 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
         if inputs.shape[1] == 0:
             return x.new_zeros(channels, 1, 3, 3)
         inputs, grads = channels_first(inputs.flatten(0, 1)), channels_first(grads.flatten(0, 1))
-        return torch.nn.grad.conv2d_weight(inputs, (channels, 1, 3, 3), grads, padding=1, groups=channels)
+        return conv2d_weight(inputs, (channels, 1, 3, 3), grads, padding=1, groups=channels)
 
     return torch.stack([plane(x[:, :-1], grad[:, 1:]), plane(x, grad), plane(x[:, 1:], grad[:, :-1])], dim=2)
 
@@ -153,7 +154,7 @@ def max_pool(x: Tensor, size: Sequence[int] | None = None) -> Tensor:
     """The maximum over blocks of `size`, or over each position's neighbourhood of 3 if there is none."""
     pool = F.max_pool3d if x.ndim == 5 else F.max_pool2d
     maps = channels_first(x.contiguous())
-    return channels_last(pool(maps, 3, 1, 1) if size is None else pool(maps, size, ceil_mode=True))
+    return channels_last(pool(maps, 3, 1, 1) if size is None else pool(maps, tuple(size), ceil_mode=True))
 
 
 def average_pool(x: Tensor, size: Sequence[int]) -> Tensor:
