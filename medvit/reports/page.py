@@ -28,11 +28,11 @@ ViewOf = Callable[[str], View]
 def write_report(folder: Path, title: str, history: Sequence[Mapping[str, Any]], view_of: ViewOf) -> None:
     """Write report.html from the folder's summary.json and cases.csv. `view_of` loads a case that is to be shown."""
     summary, rows = read_json(folder / "summary.json"), read_own_table(folder / "cases.csv")
-    content = CONTENT[summary["task"]](summary, rows, view_of)
+    content = CONTENT[summary["task"]](summary, rows, view_of) if rows else {}  # a run may hold no case out
     curves = plots.curves_figure(history) if history else None
     environment = Environment(loader=PackageLoader("medvit.reports"), autoescape=True, trim_blocks=True)
     environment.filters |= {"number": _number, "data_url": _data_url}
-    template = environment.get_template(f"{summary['task']}.html")
+    template = environment.get_template(f"{summary['task']}.html" if rows else "base.html")
     write_text(folder / "report.html", template.render(title=title, summary=summary, curves=curves, **content))
 
 
@@ -51,7 +51,7 @@ def _picture(case: str, view_of: ViewOf, class_names: Sequence[str]) -> Figure:
 
 def _segmentation(summary: Mapping[str, Any], rows: Sequence[Row], view_of: ViewOf) -> dict[str, Any]:
     table = ScoreTable(rows)
-    means = table.case_dice()
+    names, means = summary.get("class_names", table.classes), table.case_dice()
     ranked = [i for i in np.argsort(means, kind="stable") if np.isfinite(means[i])]
     worst = ranked[: min(SHOWN, (len(ranked) + 1) // 2)]
     typical = sorted(ranked[len(worst) :], key=lambda i: abs(means[i] - means[ranked[len(ranked) // 2]]))[:SHOWN]
@@ -62,7 +62,7 @@ def _segmentation(summary: Mapping[str, Any], rows: Sequence[Row], view_of: View
         return {"case": table.cases[i], "mean_dice": means[i], "weakest": table.classes[weakest], **scores}
 
     def gallery(chosen: Sequence[int]) -> list[dict[str, Any]]:
-        return [entry(i) | {"figure": _picture(table.cases[i], view_of, table.classes)} for i in chosen]
+        return [entry(i) | {"figure": _picture(table.cases[i], view_of, names)} for i in chosen]
 
     return {
         "spread": plots.dice_figure(table.values["dice"], table.classes),

@@ -109,3 +109,13 @@ def test_a_report_with_nothing_to_score(tmp_path):
 def test_a_report_of_one_correct_case(tmp_path):
     assert write(tmp_path, "classification", classification.case_rows(["a"], [[0.9, 0.1]], "xy", ["x"])) == []
     assert "No case is labelled y" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_a_run_that_held_no_case_out_still_has_its_curves(tmp_path, task):
+    write_json(tmp_path / "summary.json", {"task": task, "cases": 0, "notes": ["Every case was trained on."]})
+    write_table(tmp_path / "cases.csv", [])
+    write_report(tmp_path, "run", HISTORY, {}.__getitem__)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Every case was trained on." in page
+    assert page.count("<img") == 1
