@@ -12,7 +12,7 @@ from medvit.networks import ops
 from medvit.networks.architecture import pack, unpack
 from medvit.networks.backbone import Backbone, Level
 from medvit.networks.grids import PerAxis, Size, check_positive, per_axis, product, shrink
-from medvit.networks.layers import Block, ConvStem, attend, check_rates, init_linear
+from medvit.networks.layers import Block, ConvStem, Linear, attend, check_rates, init_linear
 from medvit.networks.position import LearnedPosition, Rotation, rotary_angles
 
 
@@ -40,8 +40,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int, head_dim: int, qkv_bias: bool, dropout: float, project: bool) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * heads * head_dim, bias=qkv_bias)
-        self.proj = nn.Linear(heads * head_dim, width) if project else nn.Identity()
+        self.qkv = Linear(width, 3 * heads * head_dim, bias=qkv_bias)
+        self.proj = Linear(heads * head_dim, width) if project else nn.Identity()
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, rotation: Rotation | None) -> Tensor:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: install demo test lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/medvit train --dataset_dir data_samples --output_dir $(DEMO)/segmentation --max_minutes 1.25 --batch_size 1
+	$(BIN)/medvit predict $(DEMO)/segmentation data_samples/images/phantom_01.nii.gz --output_dir $(DEMO)/masks
+	$(BIN)/medvit train --dataset_dir data_samples/classes.csv --output_dir $(DEMO)/classification --max_minutes 0.4
+	$(BIN)/medvit predict $(DEMO)/classification data_samples/images/phantom_01.nii.gz --output_dir $(DEMO)/classes
+	@echo
+	@echo "These scores are on synthetic phantoms. Open in a browser:"
+	@echo "  $(DEMO)/segmentation/eval/report.html"
+	@echo "  $(DEMO)/classification/eval/report.html"
+	@echo "For the curves: $(BIN)/tensorboard --logdir runs"
+
+test: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q -rfEs
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks
