@@ -1,5 +1,6 @@
 """`medvit cv`: a run for each fold, their pooled scores, and a bundle that predicts with all of them."""
 
+import gc
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,12 +24,13 @@ from medvit.data.splits import count_folds
 from medvit.data.tables import read_own_table, write_table
 from medvit.engines import ranks
 from medvit.engines.checkpoints import save_tensors
+from medvit.engines.signals import stopping_at_once
 from medvit.errors import MedvitError
 
 
 def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Path:
     """The folds share the first fold's plan, so that they share a cache and an ensemble needs one preprocessing."""
-    with plain_errors():
+    with stopping_at_once(), plain_errors():
         asked = open_training(experiments, settings).parser["request"].settings
         if "fold" in settings:
             raise MedvitError("medvit cv trains every fold. Leave fold out, or use medvit train.")
@@ -48,6 +50,7 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
             if asked.largest_component == AUTO:
                 own["largest_component"] = False  # decided once, on the pooled cases
             workflow = open_training(experiments, {**settings, **own})
+            gc.collect()  # the last fold's network and optimiser are in reference cycles
             workflow.run()
         if not ranks.on_first(lambda: root.finished):
             experiment = workflow.parser.get_parsed_content("experiment")

@@ -112,7 +112,7 @@ class RunFolder:
                 lock.acquire()
             except Timeout:
                 raise MedvitError(f"Another job is using {self.root}. Wait, or choose another output_dir.") from None
-            for leftover in self.root.glob(f"*/{PARTIAL_PREFIX}*"):
+            for leftover in [*self.root.glob(f"{PARTIAL_PREFIX}*"), *self.root.glob(f"*/{PARTIAL_PREFIX}*")]:
                 leftover.unlink()
 
         ranks.on_first(acquire)

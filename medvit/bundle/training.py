@@ -18,6 +18,7 @@ from medvit.console import say, warn
 from medvit.data.documents import read_json
 from medvit.engines import ranks
 from medvit.engines.checkpoints import Checkpointer, save_tensors
+from medvit.engines.signals import stopping_at_once
 from medvit.engines.trainer import Trainer
 
 
@@ -27,7 +28,7 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
     if ranks.on_first(lambda: folder.finished):
         say(f"This run is already finished. {describe_result(folder)}")
         return folder.root
-    with folder.claimed():
+    with stopping_at_once(), folder.claimed():
         ranks.on_first(experiment.check_folder)
         ranks.on_first(lambda: write_run(experiment))
         say(

@@ -1,24 +1,20 @@
 """Saving training, on time and on a signal, and picking it up again."""
 
 import io
-import signal
-import threading
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from ignite.engine import Events
 
 from medvit.atomic import atomic_path
 from medvit.console import say, warn
 from medvit.engines import ranks
-from medvit.engines.loader import STOP_SIGNALS
-from medvit.engines.trainer import Diverged, Trainer, TrainingEvents
-from medvit.errors import Interrupted, MedvitError, RunError
+from medvit.engines.signals import interrupted, on_stop_signal
+from medvit.engines.trainer import BETWEEN_STEPS, Diverged, Trainer, TrainingEvents
+from medvit.errors import MedvitError, RunError
 
 FORMAT_VERSION = 1
 KEPT = 2
@@ -36,16 +32,33 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(folder.glob("step_*.pt"), reverse=True)
 
 
+def _load_whole(path: Path) -> dict[str, Any] | None:
+    content = io.BytesIO(path.read_bytes())  # apart, so that a failing file system is not taken for damage
+    try:
+        if zipfile.ZipFile(content).testzip():  # torch.load does not verify the checksums
+            return None
+        content.seek(0)
+        state = torch.load(content, map_location="cpu", weights_only=True)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        OSError,
+        RuntimeError,
+        EOFError,
+        UnpicklingError,
+        ValueError,
+        OverflowError,
+    ):
+        return None
+    return state if isinstance(state, dict) and "format_version" in state else None
+
+
 def load_newest(folder: Path) -> dict[str, Any] | None:
     """The newest checkpoint that is whole. Damaged ones are set aside."""
     paths, damaged = list_checkpoints(folder), []
     for path in paths:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load does not verify the checksums
-                    raise zipfile.BadZipFile
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except (zipfile.BadZipFile, RuntimeError, EOFError, UnpicklingError, ValueError):
+        state = _load_whole(path)
+        if state is None:
             damaged.append(path)
             continue
         if state["format_version"] > FORMAT_VERSION:
@@ -66,12 +79,13 @@ class Checkpointer:
 
     def __init__(self, folder: Path, minutes: float = 10.0) -> None:
         self.folder, self.minutes = Path(folder), minutes
-        self._saved_seconds, self._validated, self._signal = 0.0, False, 0
+        self._saved_seconds, self._validated = 0.0, False
 
     def attach(self, trainer: Trainer) -> None:
         self.trainer = trainer
         trainer.add_event_handler(TrainingEvents.VALIDATED, lambda: setattr(self, "_validated", True))
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        for event in BETWEEN_STEPS:
+            trainer.add_event_handler(event, self._after_step)
 
     def train(self) -> None:
         """Run the trainer, from the newest checkpoint if there is one."""
@@ -81,22 +95,22 @@ class Checkpointer:
             self._saved_seconds = self.trainer.tally.seconds
             say(f"Resuming from step {self.trainer.tally.steps}, {self.trainer.progress:.0%} of the way.")
         try:
-            with self._catching_signals():
+            with on_stop_signal(lambda number: setattr(self.trainer, "stop_signal", number)):
                 self.trainer.run()
         except Diverged as error:
             self.save()
             raise Diverged(f"{error} The last good weights are in {self.folder}.") from None
 
     def save(self) -> None:
-        self.trainer.read_loss()
+        state = self.trainer.training_state()
         with self.trainer.paused("checkpoint_seconds"):
-            ranks.on_first(self._write)
+            ranks.on_first(lambda: self._write(state))
         self._saved_seconds, self._validated = self.trainer.tally.seconds, False
 
-    def _write(self) -> None:
+    def _write(self, state: dict[str, Any]) -> None:
         path = self.folder / f"step_{self.trainer.tally.steps:09d}.pt"
         try:
-            save_tensors({"format_version": FORMAT_VERSION, **self.trainer.training_state()}, path)
+            save_tensors({"format_version": FORMAT_VERSION, **state}, path)
         except OSError as error:
             raise RunError(
                 f"Could not write {path}: {error.strerror}. Earlier checkpoints are whole. "
@@ -106,26 +120,9 @@ class Checkpointer:
             old.unlink()
 
     def _after_step(self) -> None:
-        stop = int(ranks.highest(self._signal)[0])
+        stop = int(ranks.highest(self.trainer.stop_signal)[0])
         overdue = self.trainer.tally.seconds - self._saved_seconds >= 60 * self.minutes
         if stop or overdue or self._validated or self.trainer.done:
             self.save()
         if stop:
-            raise Interrupted(
-                f"Stopped by {signal.Signals(stop).name}, and saved at step {self.trainer.tally.steps}. "
-                "Run the same command again to continue.",
-                stop,
-            )
-
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, frame: object) -> None:
-            self._signal = number
-
-        in_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, note) for number in STOP_SIGNALS} if in_main else {}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            raise interrupted(stop, f", and saved at step {self.trainer.tally.steps}")

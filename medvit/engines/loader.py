@@ -9,8 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from medvit.engines import ranks
-
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+from medvit.engines.signals import STOP_SIGNALS
 
 
 class StepLoader:
@@ -46,6 +45,8 @@ class StepLoader:
         """End the loader processes, which no signal but SIGKILL would."""
         if self._batches is not None and self.num_workers:
             self._batches._shutdown_workers()
+            for worker in self._batches._workers:
+                worker.kill()  # one that waits on a dead sibling's lock would hang the exit
         self._batches = None
 
 

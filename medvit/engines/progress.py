@@ -1,5 +1,6 @@
 """Progress in the terminal: a bar, or plain lines where there is no terminal."""
 
+import math
 import time
 from datetime import timedelta
 
@@ -17,7 +18,7 @@ LINE_SECONDS = 30
 class ProgressDisplay:
     def __init__(self, score_name: str) -> None:
         self.score_name = score_name
-        self._said = 0.0
+        self._said = -math.inf
 
     def attach(self, trainer: Trainer) -> None:
         if ranks.rank() > 0:

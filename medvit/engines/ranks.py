@@ -1,5 +1,6 @@
 """Agreement between the processes of one job. With a single process, each function does the obvious thing."""
 
+import atexit
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -27,6 +28,7 @@ def join(device: torch.device) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         _host_group()
+        atexit.register(leave)
 
 
 def leave() -> None:
@@ -76,10 +78,11 @@ def on_first(job: Callable[[], Value]) -> Value:
             outcome = root_cause(error)
             if not isinstance(outcome, MedvitError | OSError):
                 raise
-    outcome = gather(outcome)[0]
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    message = [outcome]
+    dist.broadcast_object_list(message, 0, group=_host_group())
+    if isinstance(message[0], Exception):
+        raise message[0]
+    return message[0]
 
 
 def copy_buffers_from_first(network: torch.nn.Module) -> None:

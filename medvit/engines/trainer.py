@@ -32,6 +32,10 @@ MEMORY_ADVICE = (
 class TrainingEvents(EventEnum):
     LOSS_READ = "loss_read"
     VALIDATED = "validated"
+    VALIDATION_OWED = "validation_owed"  # on resuming, if a signal cut a validation short
+
+
+BETWEEN_STEPS = (Events.ITERATION_COMPLETED, TrainingEvents.VALIDATION_OWED)
 
 
 @dataclass
@@ -46,6 +50,7 @@ class Tally:
     skipped_steps: int = 0
     loss: float | None = None
     validated_at: float = 0.0
+    validation_owed: bool = False
     stopped_early: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -107,6 +112,7 @@ class Trainer(SupervisedTrainer):
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
         self.grad_scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self.tally = Tally()
+        self.stop_signal = 0
         # On the device: the sum of the losses since the last look, their count, and skipped steps in a row.
         self._recent = torch.zeros(3, device=device)
         self._unread = 0
@@ -114,7 +120,9 @@ class Trainer(SupervisedTrainer):
         self.add_event_handler(Events.GET_BATCH_STARTED, lambda: setattr(self, "_asked", time.perf_counter()))
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self._register_handlers([handler for handler in train_handlers or [] if handler is not None])
-        self.add_event_handler(Events.ITERATION_COMPLETED, self._stop_if_done)
+        self.add_event_handler(Events.STARTED, self._catch_up)
+        for event in BETWEEN_STEPS:
+            self.add_event_handler(event, self._stop_if_done)
 
     @property
     def progress(self) -> float:
@@ -125,7 +133,7 @@ class Trainer(SupervisedTrainer):
         return self.progress >= 1 or self.tally.stopped_early
 
     def run(self) -> None:
-        if self.done:
+        if self.done and not self.tally.validation_owed:
             return
         device = self.state.device
         if device.type == "cpu":
@@ -195,7 +203,9 @@ class Trainer(SupervisedTrainer):
                 self.fire_event(IterationEvents.FORWARD_COMPLETED)
                 output["loss"] = self.loss_function(output["pred"], label).mean()
                 self.fire_event(IterationEvents.LOSS_COMPLETED)
-                self.grad_scaler.scale(output["loss"] / parts).backward()
+                # The weight is NaN where the loss is not finite, so the gradient tells every rank.
+                weight = output["loss"].detach() * 0 + 1 / parts
+                self.grad_scaler.scale(output["loss"] * weight).backward()
             total += output["loss"].detach() / parts
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         output.update(pred=output["pred"].detach(), loss=total)
@@ -229,7 +239,7 @@ class Trainer(SupervisedTrainer):
         clocks = ranks.highest(self.tally.seconds + now - self._mark, self.tally.validation_seconds)
         self.tally.seconds, self.tally.validation_seconds = clocks
         self._mark = now
-        if self.tally.steps % READ_EVERY == 0:
+        if self.tally.steps % READ_EVERY == 0 or self.done:
             self.read_loss()
 
     def read_loss(self) -> None:
@@ -249,12 +259,21 @@ class Trainer(SupervisedTrainer):
                 f"{abridge(cases, 16)}. Lower learning_rate or set precision: fp32, with a new output_dir."
             )
 
+    def _catch_up(self, engine: Any) -> None:
+        if self.tally.validation_owed:
+            self.fire_event(TrainingEvents.VALIDATION_OWED)
+
     def _stop_if_done(self, engine: Any) -> None:
-        if self.done:
+        # After the last epoch's last step ignite ends by itself, and still tells the handlers of that epoch.
+        last = self.state.epoch == self.schedule.max_epochs and self.schedule.progress(self.tally.steps, 0) == 1
+        if self.done and not last:
             self.terminate()
 
     def training_state(self) -> dict[str, Any]:
+        """All ranks must call this together. Saving leaves the loss unread, so that it changes no curve."""
         return {
+            "unread_losses": ranks.gather(self._recent.tolist()),
+            "unread_steps": self._unread,
             "network": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.grad_scaler.state_dict(),
@@ -270,6 +289,8 @@ class Trainer(SupervisedTrainer):
             self.grad_scaler.load_state_dict(state["scaler"])
         self.weights.load_state_dict(state["weights"])
         self.tally = Tally(**state["tally"])
+        self._recent.copy_(torch.tensor(state["unread_losses"][ranks.rank()]))
+        self._unread = state["unread_steps"]
 
 
 class Diverged(RunError):

@@ -13,7 +13,7 @@ from medvit.data.plan import Plan
 from medvit.engines import ranks
 from medvit.engines.inferers import WindowInferer
 from medvit.engines.runtime import autocast
-from medvit.engines.trainer import Trainer, TrainingEvents, silence_exception_log
+from medvit.engines.trainer import BETWEEN_STEPS, Trainer, TrainingEvents, silence_exception_log
 from medvit.metrics import classification
 from medvit.transforms.postprocess import to_classes, to_probabilities
 
@@ -146,11 +146,16 @@ class Validation:
         self.validator, self.interval = validator, interval
 
     def attach(self, trainer: Trainer) -> None:
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        for event in BETWEEN_STEPS:
+            trainer.add_event_handler(event, self._after_step)
+        # A validation can outlast the notice that a scheduler gives.
+        self.validator.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda: self.validator.terminate() if trainer.stop_signal else None
+        )
 
     def _is_due(self, trainer: Trainer) -> bool:
         tally = trainer.tally
-        if trainer.done:
+        if trainer.done or tally.validation_owed:
             return True
         if isinstance(self.interval, int):
             return tally.steps % (self.interval * trainer.schedule.iterations_per_epoch) == 0
@@ -165,10 +170,13 @@ class Validation:
         tally = trainer.tally
         with trainer.paused("validation_seconds"), trainer.weights.averaged():
             ranks.copy_buffers_from_first(trainer.network)
-            self.validator.run(trainer.state.epoch)
+            self.validator.run(max(trainer.state.epoch, 1))
             score = self.validator.scores.get(self.validator.scorer.name)
             if score is not None:
                 trainer.weights.record(score, tally.steps)
+        tally.validation_owed = len(self.validator.results) < len(self.validator.dataset)
+        if tally.validation_owed:
+            return
         tally.validated_at = trainer.progress
         tally.stopped_early = trainer.weights.out_of_patience and trainer.progress < 1
         tally.history.append({"step": tally.steps, "minutes": tally.seconds / 60, "loss": tally.loss, "score": score})

@@ -1,6 +1,7 @@
 """A training handler that writes curves, pictures, the config and hparams for TensorBoard."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -35,11 +36,17 @@ class TensorBoardLog:
             trainer.add_event_handler(TrainingEvents.LOSS_READ, self._log_training)
             trainer.add_event_handler(TrainingEvents.VALIDATED, self._log_validation)
             trainer.add_event_handler(Events.COMPLETED, lambda: self.writer.close())
+            trainer.add_event_handler(Events.EXCEPTION_RAISED, self._after_error)
+
+    def _after_error(self, trainer: Trainer, error: BaseException) -> None:
+        with suppress(OSError, AttributeError):  # a full disk, or no writer yet, must not hide the error
+            self.writer.close()
+        raise error
 
     def _open(self, trainer: Trainer) -> None:
         self._steps, self._seconds = trainer.tally.steps, trainer.tally.seconds
         # What a killed job logged after its last checkpoint is purged, so no step shows twice.
-        self.writer = SummaryWriter(str(self.folder), purge_step=self._steps + (self._steps > 0), flush_secs=5)
+        self.writer = SummaryWriter(str(self.folder), purge_step=self._steps + (self._steps > 0))
         if self._steps == 0:
             self.writer.add_text("config", indent(yaml.safe_dump(dict(self.config), sort_keys=False), "    "), 0)
             values = {k: v if isinstance(v, bool | int | float | str) else str(v) for k, v in self.settings.items()}
@@ -63,6 +70,7 @@ class TensorBoardLog:
         self._steps, self._seconds = tally.steps, tally.seconds
         for tag, value in scalars.items():
             self.writer.add_scalar(tag, value, tally.steps)
+        self.writer.flush()  # or a kill after the next checkpoint would leave a gap
 
     def _log_validation(self, trainer: Trainer) -> None:
         with trainer.paused("validation_seconds"):

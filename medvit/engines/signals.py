@@ -1,0 +1,45 @@
+"""The signals with which a scheduler or a person stops a job."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from medvit.errors import Interrupted
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+def interrupted(number: int, detail: str = "") -> Interrupted:
+    name = signal.Signals(number).name
+    return Interrupted(f"Stopped by {name}{detail}. Run the same command again to continue.", number)
+
+
+@contextmanager
+def on_stop_signal(action: Callable[[int], object]) -> Iterator[None]:
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = STOP_SIGNALS if in_main else []
+    previous = {number: signal.signal(number, lambda number, frame: action(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Stop(BaseException):
+    """Not an Exception, so that nothing takes it for the failure of one scan and goes on."""
+
+
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For work with nothing to save: a signal ends it with the line on how to continue."""
+
+    def stop(number: int) -> None:
+        raise _Stop(number)
+
+    try:
+        with on_stop_signal(stop):
+            yield
+    except _Stop as error:
+        raise interrupted(error.args[0]) from None
