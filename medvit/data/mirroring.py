@@ -29,7 +29,7 @@ def safe_mirror_axes(cases: Sequence[Facts], names: Iterable[str], classes: Sequ
 
 def _names_a_side(name: str) -> bool:
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return any(word.lower() in SIDE_WORDS for word in words)
+    return any(word.lower() in SIDE_WORDS or word.lower().startswith(("left", "right")) for word in words)
 
 
 def _structures_are_sided(cases: Sequence[Facts], axis: int) -> bool:

@@ -67,8 +67,13 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
             raise ValueError(f"roi_size {list(self.roi_size)} is past the limit of 512³ voxels. Lower it")
         if len(set(self.classes)) < len(self.classes) or len(set(self.mirror_axes)) < len(self.mirror_axes):
             raise ValueError("classes and mirror_axes may not repeat an entry")
-        if self.segments and (len(set(self.label_values)) != len(self.classes) or self.label_values[0] != 0):
+        listed = self.label_values
+        if self.segments and (not len(listed) == len(set(listed)) == len(self.classes) or listed[0] != 0):
             raise ValueError("label_values needs a different value for each of classes, starting with 0")
+        if self.ignore_label in listed:
+            raise ValueError(f"ignore_label is {self.ignore_label}, which is also a class. Use another value")
+        if any(channel.clip and channel.clip[0] > channel.clip[1] for channel in self.channels):
+            raise ValueError("clip must give the lower bound first")
         if any(channel.normalization == "ct" and channel.clip is None for channel in self.channels):
             raise ValueError("a channel with normalization ct needs clip, mean and std")
         for (name, values), own in zip(self.regions.items(), self._own_values(), strict=True):

@@ -58,7 +58,7 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
         return Plan.model_validate(
             {
                 "task": manifest.task,
-                "spacing": spacing.round(4).tolist(),
+                "spacing": spacing.round(5).tolist(),
                 "roi_size": roi_size,
                 "strides": halvings(roi_size, spacing.tolist(), MAX_HALVINGS),
                 "mirror_axes": mirror_axes,
@@ -124,7 +124,10 @@ def _patch_grid(extents: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> tup
         sizes = [np.minimum(shape, side / spacing) for side in np.geomspace(spacing.min(), extents.max(), 400)]
         size = [each for each in sizes if each.prod() <= ROI_LENGTH**3 and each.max() <= 2 * ROI_LENGTH][-1]
     multiple = _multiples(size, spacing, wishes)
-    return spacing, (np.maximum(np.round(size / multiple), 1) * multiple).astype(int).tolist()
+    steps = np.maximum(np.round(size / multiple), 1)
+    if steps.max() == 1:  # a norm needs more than one voxel on the network's coarsest grid
+        steps[size.argmax()] = 2
+    return spacing, (steps * multiple).astype(int).tolist()
 
 
 def _whole_grid(extents: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> tuple[np.ndarray, list[int]]:

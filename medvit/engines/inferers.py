@@ -1,16 +1,20 @@
 """Running a network over a whole scan."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from monai.data.utils import compute_importance_map
 from monai.inferers import Inferer, SlidingWindowInferer
 from torch import Tensor, nn
 
 from medvit.console import warn
 from medvit.data.plan import Plan
 from medvit.networks.ensemble import FlipAverage
+from medvit.transforms.resample import ROWS
 
 MAX_WHOLE_BYTES = 2**29  # of logits; a larger scan is predicted in slabs
 BATCH_VOXELS = {"cpu": 2**19, "cuda": 2**22}
@@ -35,16 +39,10 @@ class WindowInferer(SlidingWindowInferer):
 
     def __init__(self, plan: Plan, roi_size: Sequence[int], overlap: float = 0.5, tta: bool = False) -> None:
         super().__init__(tuple(roi_size), overlap=overlap, mode="gaussian", cache_roi_weight_map=True)
-        self.plan, self.tta, self.window = plan, tta, tuple(roi_size)
-        self.step = max(int(roi_size[0] * (1 - overlap)), 1)
+        self.plan, self.tta, self.window, self.share = plan, tta, tuple(roi_size), overlap
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        def predict(windows: Tensor) -> Tensor:
-            return averaged(windows).float()
-
-        averaged = _with_flips(network, self.plan, self.tta)
-        self.sw_device = next(network.parameters()).device if isinstance(network, nn.Module) else inputs.device
-        self.sw_batch_size = max(BATCH_VOXELS.get(self.sw_device.type, 0) // int(np.prod(self.window)), 1)
+        predict = self._prepare(inputs, network)
         logits: Any = None
         try:
             logits = super().__call__(inputs, predict, device=self.device or self.sw_device)
@@ -61,23 +59,46 @@ class WindowInferer(SlidingWindowInferer):
         return 4 * self.plan.num_classes * int(np.prod(shape)) > MAX_WHOLE_BYTES and shape[0] > self.window[0]
 
     def slabs(self, inputs: Tensor, network: Callable) -> Iterator[Tensor]:
-        """The logits of one scan, (channels, rows, y, z) at a time, in order along x.
+        """What a call gives for one scan that `is_large`, (channels, rows, y, z) at a time, in order along x.
 
-        The Gaussian weight is separable, so each row of windows is blended by itself, then with the rows before.
+        Only one row of windows is held: planes leave as soon as no later window covers them.
         """
-        length, depth = inputs.shape[2], self.window[0]
-        starts = [*range(0, length - depth, self.step), length - depth]
-        profile = torch.exp(-0.5 * ((torch.arange(depth) - (depth - 1) / 2) / (0.125 * depth)) ** 2)
-        totals = torch.zeros(length)
-        for start in starts:
-            totals[start : start + depth] += profile
-        carried = None
-        for start, following in zip(starts, [*starts[1:], length], strict=True):
-            logits = self(inputs[:, :, start : start + depth], network)[0]
-            logits *= (profile / totals[start : start + depth]).to(logits.device)[:, None, None]
-            if carried is not None:
-                logits[:, : carried.shape[1]] += carried.to(logits.device)
-            carried = logits[:, following - start :].clone()
-            # Copies of a few rows, so that no consumer keeps the whole slab alive.
-            yield from (rows.clone() for rows in logits[:, : following - start].split(8, dim=1))
-            del logits
+        shape, window, depth = np.array(inputs.shape[2:]), np.array(self.window), self.window[0]
+        gaps = np.maximum(window - shape, 0)
+        if gaps.any():
+            inputs = F.pad(inputs, [side for gap in gaps[::-1].tolist() for side in (gap // 2, gap - gap // 2)])
+        inside = (slice(None), slice(None), *map(slice, gaps[1:] // 2, gaps[1:] // 2 + shape[1:]))
+        rows, *across = (
+            [*range(0, length - size, max(int(size * (1 - self.share)), 1)), length - size]
+            for length, size in zip(inputs.shape[2:], self.window, strict=True)
+        )
+        boxes = [(..., *map(slice, corner, corner + window[1:])) for corner in itertools.product(*across)]
+        predict = self._prepare(inputs, network)
+        sums = self._zeros(self.plan.num_classes + 1, depth, *inputs.shape[3:])  # the last channel sums the weights
+        weight = compute_importance_map(self.window, "gaussian", device=sums.device)
+        for start, following in zip(rows, [*rows[1:], inputs.shape[2]], strict=True):
+            row = inputs[0, :, start : start + depth]
+            for i in range(0, len(boxes), self.sw_batch_size):
+                batch = boxes[i : i + self.sw_batch_size]
+                logits = predict(torch.stack([row[box] for box in batch]).to(self.sw_device)).to(sums.device)
+                for box, each in zip(batch, logits, strict=True):
+                    sums[:-1][box].addcmul_(each, weight)
+                    sums[-1][box].add_(weight)
+            done = following - start
+            for piece in sums[:, :done][inside].split(ROWS, dim=1):
+                yield piece[:-1] / piece[-1]
+            for channel in sums:
+                channel[: depth - done] = channel[done:].clone()
+                channel[depth - done :] = 0
+
+    def _prepare(self, inputs: Tensor, network: Callable) -> Callable[[Tensor], Tensor]:
+        self.sw_device = next(network.parameters()).device if isinstance(network, nn.Module) else inputs.device
+        self.sw_batch_size = max(BATCH_VOXELS.get(self.sw_device.type, 0) // int(np.prod(self.window)), 1)
+        averaged = _with_flips(network, self.plan, self.tta)
+        return lambda windows: averaged(windows).float()
+
+    def _zeros(self, *shape: int) -> Tensor:
+        try:
+            return torch.zeros(shape, device=self.device or self.sw_device)
+        except torch.OutOfMemoryError:
+            return torch.zeros(shape)

@@ -16,7 +16,7 @@ from medvit.data.tables import write_table
 from medvit.data.volumes import write_volume
 from medvit.engines import ranks
 from medvit.engines.inferers import WindowInferer
-from medvit.engines.runtime import autocast, explain_out_of_memory
+from medvit.engines.runtime import autocast, explain_out_of_memory, keep_freed_memory
 from medvit.engines.trainer import silence_exception_log
 from medvit.errors import MedvitError, root_cause
 from medvit.metrics.classification import case_rows
@@ -64,6 +64,8 @@ class Predictor(SupervisedEvaluator):
 
     def run(self, global_epoch: int = 1) -> None:
         self.failures = []
+        if self.state.device.type == "cpu":
+            keep_freed_memory()
         if self.state.epoch_length:
             super().run(global_epoch)
         self.failures = [failure for part in ranks.gather(self.failures) for failure in part]

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from medvit.data.plan import Plan
 from medvit.data.planner import THICK
 from medvit.errors import check_choice
+from medvit.transforms.warp import warp
 
 MAX_BLENDED_CLASSES = 8
 
@@ -87,7 +87,7 @@ class Augment:
         if not self.mixup:
             return images, labels
         weight = float(rngs[0].beta(self.mixup, self.mixup))
-        targets = _one_hot(labels, range(self.plan.num_classes)).T
+        targets = (labels[:, None] == torch.arange(self.plan.num_classes, device=labels.device)).float()
         return images.lerp(images.roll(1, 0), weight), targets.lerp(targets.roll(1, 0), weight)
 
     def _vary(self, image: Tensor, mask: Tensor | None, rng: np.random.Generator) -> tuple[Tensor, Tensor | None]:
@@ -119,27 +119,28 @@ class Augment:
         shift = rng.uniform(-2 * strength.shift, 2 * strength.shift, 3) * self.half_extent
         source_half = np.multiply(self.plan.spacing, image.shape[1:]) / 2
         to_source = np.column_stack([matrix * self.half_extent, shift]) / source_half[:, None]
-        # grid_sample lists coordinates from the last axis to the first.
-        columns = torch.tensor(to_source[::-1].T.copy(), dtype=torch.float32).to(image.device, non_blocking=True)
-        x, y, z = (torch.linspace(1 / n - 1, 1 - 1 / n, n, device=image.device)[:, None] for n in self.plan.roi_size)
-        grid = ((x * columns[0] + columns[3])[:, None, None] + (y * columns[1])[:, None] + z * columns[2])[None]
-
-        def sample(volume: Tensor, mode: str = "bilinear") -> Tensor:
-            return F.grid_sample(volume[None], grid, mode, "border", align_corners=False)[0]
-
+        size = self.plan.roi_size
         if mask is None:
-            return sample(image), None
-        lowest = 0 if self.plan.ignore_label is None else -1
+            return warp(image, to_source, size), None
         if len(self.plan.classes) > MAX_BLENDED_CLASSES:
-            return sample(image), sample(mask.float(), "nearest").to(mask.dtype)
+            return warp(image, to_source, size), warp(mask.float(), to_source, size, "nearest").to(mask.dtype)
         # Blending each class's map gives smooth borders, where the nearest voxel gives ragged ones.
-        both = sample(torch.cat([image, _one_hot(mask[0], range(lowest, len(self.plan.classes)))]))
-        return both[: len(image)], (both[len(image) :].max(0, keepdim=True).indices + lowest).to(mask.dtype)
+        first, *others = self._classes_in(mask)
+        stacked = image.new_empty(len(image) + len(others), *image.shape[1:])
+        stacked[: len(image)] = image
+        for index, share in zip(others, stacked[len(image) :], strict=True):
+            share.copy_(mask[0] == index)
+        image, shares = warp(stacked, to_source, size).split([len(image), len(others)])
+        result, strongest = mask.new_full((1, *size), first), 1 - shares.sum(0)
+        for index, share in zip(others, shares, strict=True):
+            result += (share > strongest) * (index - result)
+            torch.maximum(strongest, share, out=strongest)
+        return image, result
 
-
-def _one_hot(labels: Tensor, classes: range) -> Tensor:
-    values = torch.arange(classes.start, classes.stop, device=labels.device, dtype=labels.dtype)
-    return (labels == values.reshape(-1, *[1] * labels.ndim)).float()
+    def _classes_in(self, mask: Tensor) -> range:
+        if mask.device.type == "cpu":  # elsewhere, looking would stall the device
+            return range(int(mask.min()), int(mask.max()) + 1)
+        return range(0 if self.plan.ignore_label is None else -1, len(self.plan.classes))
 
 
 def _factor(most: float, rng: np.random.Generator) -> float:

@@ -1,0 +1,44 @@
+"""Affine resampling of a patch. Coordinates run from -1 to 1 across a volume, and its border values extend outwards."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MIN_UPRIGHT = 0.5  # the cosine of the tilt past which two passes would smear
+
+
+def warp(volume: Tensor, matrix: np.ndarray, shape: Sequence[int], mode: str = "bilinear") -> Tensor:
+    """(channels, x, y, z) to (channels, *shape). `matrix`, 3×4, takes an output's coordinates to its source's."""
+    if volume.device.type == "cpu" and mode == "bilinear" and _is_upright(matrix, volume.shape[1:], shape):
+        return _warp_by_planes(volume, matrix, shape)
+    grid = _grid(matrix[::-1], shape, volume.device)  # grid_sample lists coordinates from the last axis to the first
+    return F.grid_sample(volume[None], grid[None], mode, "border", align_corners=False)[0]
+
+
+def _is_upright(matrix: np.ndarray, source: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether the output's planes of equal x lie near the source's, in voxels."""
+    normal = np.cross(*(matrix[:, 1:3] * np.array(source)[:, None] / shape[1:]).T)
+    return bool(abs(normal[0]) > MIN_UPRIGHT * np.linalg.norm(normal))
+
+
+def _warp_by_planes(volume: Tensor, matrix: np.ndarray, shape: Sequence[int]) -> Tensor:
+    """On a CPU only the 2D grid_sample is vectorised. So slide each line along x first, then warp each plane."""
+    to_planes = np.vstack([[1, 0, 0, 0], matrix[1:], [0, 0, 0, 1]])
+    x, y, z, shift = matrix[0] @ np.linalg.inv(to_planes)
+    _, _, height, width = volume.shape
+    grid = _grid(np.array([[0, 0, 1, 0], [y, x, z, shift]]), (height, shape[0], width), volume.device)
+    planes = F.grid_sample(volume.permute(2, 0, 1, 3), grid, "bilinear", "border", align_corners=False)
+    grid = _grid(matrix[:0:-1], shape, volume.device)
+    return F.grid_sample(planes.transpose(0, 2), grid, "bilinear", "border", align_corners=False).transpose(0, 1)
+
+
+def _grid(matrix: np.ndarray, shape: Sequence[int], device: torch.device) -> Tensor:
+    """(*shape, rows of the matrix): the matrix applied to each voxel's centre."""
+    columns = torch.tensor(matrix.T.copy(), dtype=torch.float32).to(device, non_blocking=True)
+    x, y, z = (torch.linspace(1 / n - 1, 1 - 1 / n, n, device=device)[:, None] for n in shape)
+    # Adding whole planes is several times quicker than adding along a last axis of 2 or 3.
+    plane = ((y * columns[1])[:, None] + z * columns[2]).flatten(1)
+    return ((x * columns[0] + columns[3]).repeat(1, shape[2])[:, None] + plane).unflatten(2, (shape[2], -1))

@@ -1,0 +1,82 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from medvit.bundle.commands import open_training
+from tests import synthetic
+from tests.plans import open_cache, plan_with, save_case
+
+
+@pytest.fixture
+def cases(tmp_path):
+    rng = np.random.default_rng(0)
+    return [save_case(tmp_path / "data", name, *synthetic.scan(rng)) for name in "abcd"]
+
+
+def test_entries_are_memory_mapped_and_hold_the_voxels(tmp_path):
+    image, mask = synthetic.scan(np.random.default_rng(0), (17, 1053))
+    cache = open_cache(tmp_path / "cache", [save_case(tmp_path, "a", image, mask)], plan_with((0, 17, 1053)))
+    assert cache.build() == 1 and isinstance(cache.load("a", "image"), np.memmap)
+    np.testing.assert_array_equal(cache.load("a", "image")[0], image)
+    np.testing.assert_array_equal(np.array([0, 17, 1053])[cache.load("a", "label")[0]], mask)
+    values, counts = np.unique(mask[*cache.load("a", "spots").T], return_counts=True)
+    assert values.tolist() == [17, 1053] and counts[0] == counts[1]
+
+
+def test_only_what_a_change_affects_is_rebuilt(tmp_path, cases):
+    def built(**changes):
+        return open_cache(tmp_path / "cache", cases, plan_with(**changes)).build()
+
+    assert [built(), built(), built(roi_size=(8, 8, 8), mirror_axes=[0])] == [4, 0, 0]
+    image, mask = synthetic.scan(np.random.default_rng(9))
+    for path, voxels in ((cases[0].images[0], image), (cases[1].mask, mask)):
+        synthetic.save(path, voxels)
+        assert built() == 1
+    for thickness in (1.0, 2.0):
+        save_case(tmp_path / "data", "c", image, mask, np.diag([1, 1, thickness, 1]))
+        assert built() == 1
+    cases[3].images[0].touch()
+    assert [built(), built(spacing=(2, 1, 1)), built(normalization="zscore"), built()] == [0, 4, 4, 0]
+
+
+@pytest.mark.parametrize("part", ["image", "label", "spots"])
+@pytest.mark.parametrize("length", [None, 0, 20, 500])
+def test_a_lost_or_cut_entry_is_repaired(tmp_path, cases, part, length):
+    cache = open_cache(tmp_path / "cache", cases[:2], plan_with())
+    cache.build()
+    (path,) = cache.folder.glob(f"{cache.keys['b']}.{part}.*")
+    whole = path.read_bytes()
+    path.unlink() if length is None else os.truncate(path, length)
+    assert cache.build() == 1 and path.read_bytes() == whole
+
+
+def test_builders_that_race_all_read_whole_entries(tmp_path, cases):
+    def read(folder):
+        cache = open_cache(tmp_path / folder, cases, plan_with(spacing=(0.5, 0.5, 0.5)))
+        cache.build()
+        return [cache.load(case.id, part).tobytes() for case in cases for part in ("image", "label", "spots")]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(read, ["shared"] * 6)) == [read("alone")] * 6
+    assert len(list((tmp_path / "shared" / "volumes").iterdir())) == 3 * len(cases)
+
+
+def test_folds_share_entries_a_new_transform_does_not_and_the_data_set_is_only_read(tmp_path):
+    data = synthetic.segmentation_data(tmp_path / "data", cases=5)
+    paths = [data, *data.rglob("*")]
+    for path in paths:
+        path.chmod(0o555)
+    before = [path.stat().st_ctime_ns for path in paths]
+
+    def entries(**settings):
+        folders = {"dataset_dir": data, "cache_dir": tmp_path / "cache", "output_dir": tmp_path / "run"}
+        cache = open_training([], {**folders, **settings}).parser.get_parsed_content("cache")
+        return len(list(cache.folder.glob("*.image.npy")))
+
+    other = {"preprocessing::transforms::1": {"_target_": "ScaleIntensityd", "keys": "image"}}
+    assert [entries(), entries(fold=1, model="vit_tiny"), entries(**other)] == [5, 5, 10]
+    assert [path.stat().st_ctime_ns for path in paths] == before
+    for path in paths:
+        path.chmod(0o755)

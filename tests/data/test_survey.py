@@ -1,0 +1,74 @@
+import os
+
+import numpy as np
+import pytest
+
+from medvit.data import survey as module
+from medvit.data.case import Split
+from medvit.data.survey import channel_problems, label_problems, leaks, measure, survey
+from tests import synthetic
+from tests.plans import plan_with, save_case
+
+IMAGE, MASK = synthetic.scan(np.random.default_rng(0), (17, 1053))
+
+
+def test_facts_are_in_ras_order(tmp_path):
+    affine = np.array([[0, 0, -0.5, 0], [2, 0, 0, 0], [0, 3, 0, 0], [0, 0, 0, 1]])
+    image, mask = (volume[::-1].transpose(1, 2, 0) for volume in (IMAGE, MASK))
+    facts = measure(save_case(tmp_path, "a", image, mask, affine), "strict")
+    assert facts.shape == synthetic.SHAPE and facts.spacing == (0.5, 2, 3)
+    assert facts.voxels == {value: np.sum(np.equal(MASK, value)) for value in (0, 17, 1053)}
+    np.testing.assert_allclose(facts.centres[17], (np.argwhere(MASK == 17).mean(0) + 0.5) / MASK.shape - 0.5)
+    np.testing.assert_allclose(facts.ranges[0], np.percentile(IMAGE, [0.5, 50, 99.5]))
+    assert set(facts.foreground[0]) == {20, 180}
+
+
+def test_every_bad_case_is_listed_and_the_rest_are_measured(tmp_path):
+    cases = [save_case(tmp_path, name, IMAGE, MASK) for name in ("good", "cut", "far", "gone", "noise")]
+    os.truncate(cases[1].images[0], 2000)
+    synthetic.save(cases[2].mask, MASK, np.eye(4) + np.eye(4, k=3) * 400)
+    cases[3].mask.unlink()
+    synthetic.save(cases[4].mask, np.arange(MASK.size, dtype=np.int16).reshape(MASK.shape))
+    facts, problems = survey(cases, tmp_path / "cache")
+    assert list(facts) == ["good"]
+    expected = [("cut:", "truncated"), ("far:", "400"), ("gone:", "gone.nii"), ("noise:", "Is it an image")]
+    for problem, (start, part) in zip(problems, expected, strict=True):
+        assert problem.startswith(start) and part in problem
+
+
+def test_only_changed_files_and_damaged_records_are_read_again(tmp_path, monkeypatch):
+    cases, read = [save_case(tmp_path, name, IMAGE, MASK) for name in "ab"], []
+    first, _ = survey(cases, tmp_path / "cache")
+    monkeypatch.setattr(module, "measure", lambda case, grid: read.append(case.id) or measure(case, grid))
+    assert survey(cases, tmp_path / "cache")[0] == first and not read
+    before = cases[1].images[0].stat()
+    save_case(tmp_path, "b", IMAGE + 1)
+    os.utime(cases[1].images[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    second, _ = survey(cases, tmp_path / "cache")
+    assert read == ["b"] and second["b"].image_digest != first["b"].image_digest
+    for path in (tmp_path / "cache" / "survey").iterdir():
+        os.truncate(path, 50)
+    assert survey(cases, tmp_path / "cache")[0] == second
+
+
+@pytest.mark.parametrize(
+    ("split", "leaked"),
+    [(Split(("a",), ("b", "c")), ["b"]), (Split(("b",), (), ("a",)), ["a"]), (Split(("a", "b"), ("c",)), [])],
+)
+def test_a_copy_in_another_axis_order_is_found_across_a_split(tmp_path, split, leaked):
+    cases = [
+        save_case(tmp_path, "a", IMAGE),
+        save_case(tmp_path, "b", IMAGE[::-1], affine=np.diag([-1.0, 1, 1, 1])),
+        save_case(tmp_path, "c", IMAGE + 1),
+    ]
+    assert [leak[0] for leak in leaks(survey(cases, tmp_path / "cache")[0], split)] == leaked
+
+
+def test_an_odd_channel_count_and_an_unknown_label_are_named(tmp_path):
+    both = np.stack([IMAGE, IMAGE], -1)
+    cases = [save_case(tmp_path, *case) for case in [("a", both, MASK), ("b", both, 0 * MASK), ("c", IMAGE, 0 * MASK)]]
+    facts, _ = survey(cases, tmp_path / "cache")
+    assert [problem[0] for problem in channel_problems(facts)] == ["c"]
+    assert [problem[0] for problem in channel_problems(facts, 1)] == ["a", "b"]
+    assert label_problems(cases, facts, plan_with((0, 17))) == ["a: has the label 1053, and the model's are 0, 17."]
+    assert label_problems(cases, facts, plan_with((0, 17), ignore_label=1053)) == []

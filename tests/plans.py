@@ -1,0 +1,45 @@
+"""Plans, cases and caches for tests of what lies between the files and the network."""
+
+import numpy as np
+from monai.transforms import Compose
+
+from medvit.data.cache import Cache
+from medvit.data.case import Case
+from medvit.data.plan import Plan
+from medvit.data.survey import survey
+from medvit.transforms.preprocess import FitWhole, LoadCase, Normalize, Resample
+from tests import synthetic
+
+
+def plan_with(values=(0, 1, 2), normalization="none", **changes):
+    channel = {"name": "a", "normalization": normalization, "seen_low": (0, 100), "seen_high": (100, 200)}
+    content = {
+        "task": "segmentation",
+        "spacing": (1, 1, 1),
+        "roi_size": (16, 16, 16),
+        "strides": [(2, 2, 2)],
+        "mirror_axes": [],
+        "channels": [channel],
+        "classes": [f"c{value}" for value in values],
+        "label_values": values,
+        "seen_spacing": ((1, 1, 1), (1, 1, 1)),
+    }
+    return Plan.model_validate(content | changes)
+
+
+def save_case(folder, name, image, mask=None, affine=None, **fields):
+    paths = folder / "images" / f"{name}.nii", folder / "labels" / f"{name}.nii"
+    synthetic.save(paths[0], np.asarray(image, np.float32), affine)
+    if mask is not None:
+        synthetic.save(paths[1], np.asarray(mask, np.int32), affine)
+    return Case(name, paths[:1], None if mask is None else paths[1], **fields)
+
+
+def preprocessing(plan):
+    return Compose([LoadCase(plan), Normalize(plan), (Resample if plan.segments else FitWhole)(plan)])
+
+
+def open_cache(folder, cases, plan):
+    facts, problems = survey(cases, folder)
+    assert not problems
+    return Cache(folder, cases, facts, preprocessing(plan), plan.preprocessing_key())

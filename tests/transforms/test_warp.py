@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+from medvit.transforms.warp import warp
+
+SOURCE, SHAPE = np.array([30, 26, 34]), np.array([14, 10, 12])
+
+
+@pytest.mark.parametrize(("mode", "order"), [("bilinear", 1), ("nearest", 0)])
+@pytest.mark.parametrize("degrees", [(0, 0, 0), (15, -10, 12), (-30, 30, 30), (170, 0, 0), (0, 90, 0), (20, 40, 175)])
+def test_a_warp_agrees_with_scipy(degrees, mode, order):
+    volume = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(2, *SOURCE)), (0, 3, 3, 3))
+    volume /= volume.std()
+    linear, shift = 1.1 * Rotation.from_euler("xyz", degrees, degrees=True).as_matrix(), np.array([1.3, -0.72, 2.11])
+    offset = (SOURCE - 1) / 2 + shift - linear @ (SHAPE - 1) / 2
+    expected = [ndimage.affine_transform(channel, linear, offset, tuple(SHAPE), order=order) for channel in volume]
+    matrix = np.column_stack([linear * SHAPE, 2 * shift]) / SOURCE[:, None]
+    errors = np.abs(warp(torch.tensor(volume).float(), matrix, SHAPE.tolist(), mode).numpy() - expected)
+    # Two passes interpolate between other neighbours than one does. A tenth of a voxel's shift would give 0.02.
+    assert errors.mean() < 0.01 and np.quantile(errors, 0.999) < 0.05
