@@ -6,6 +6,9 @@ from typing import Any
 
 from medvit.atomic import write_text
 from medvit.bundle.run_folder import RunFolder
+from medvit.data.documents import read_text
+
+ONNX_HEADING = "\n## ONNX\n"
 
 
 def _text(name: object) -> str:
@@ -63,3 +66,15 @@ protocols and populations, and measure them before you rely on the model. The te
 pretrained weights may also bind these weights.
 """
     write_text(folder.root / "docs" / "README.md", card)
+
+
+def add_onnx_section(folder: RunFolder, difference: float) -> None:
+    path, plan = folder.root / "docs" / "README.md", folder.plan
+    size = ", ".join(map(str, plan.roi_size))
+    logits = f"{plan.num_classes}, {size}" if plan.segments else plan.num_classes
+    section = f"""{ONNX_HEADING}
+`models/model.onnx` is the network alone, without preprocessing, sliding windows or flips. It maps `image`, float32
+(batch, {plan.in_channels}, {size}), to `logits`, (batch, {logits}). Apply {"a sigmoid" if plan.regions else "softmax"}
+along axis 1 for probabilities. On random input, ONNX Runtime's logits were within {difference:.1e} of PyTorch's.
+"""
+    write_text(path, read_text(path).partition(ONNX_HEADING)[0] + section)

@@ -31,13 +31,19 @@ def as_meant(value: Any) -> Any:
     return value
 
 
-def references(value: Any) -> Iterator[str]:
-    """The ids that a config value refers to."""
+def texts(value: Any) -> Iterator[str]:
+    """Every string in a config value."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from references(item)
-    elif isinstance(value, str) and value.startswith(LIVE):
-        yield from re.findall(r"[@%](\w+(?:::\w+)*)", value)
+            yield from texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def references(value: Any) -> list[str]:
+    """The ids that a config value refers to."""
+    code = [text.replace("#", "::") for text in texts(value) if text.startswith(LIVE)]
+    return [name for text in code for name in re.findall(r"[@%](\w+(?:::\w+)*)", text)]
 
 
 def with_dependencies(config: Mapping[str, Any], keys: Iterable[str], stop: Iterable[str] = ()) -> dict[str, Any]:
