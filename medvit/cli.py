@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import medvit
+from medvit.bundle.arguments import split_settings
 from medvit.bundle.exits import explain as explain_error
 from medvit.errors import MedvitError
 
@@ -126,23 +127,6 @@ def download(name: Annotated[str, typer.Argument(help="Such as Task04_Hippocampu
     print(f"Use --dataset_dir {download.download(name, folder)}")
 
 
-def _split(arguments: list[str]) -> tuple[list[str], dict[str, str | bool]]:
-    """Separate `--key value`, `--key=value` and a bare `--flag` from the other arguments."""
-    rest: list[str] = []
-    settings: dict[str, str | bool] = {}
-    waiting = None
-    for argument in arguments:
-        if argument.startswith("--") and argument != "--help":
-            key, equals, value = argument[2:].partition("=")
-            key = key.replace("-", "_")
-            settings[key], waiting = (value, None) if equals else (True, key)
-        elif waiting is not None and argument != "--help":
-            settings[waiting], waiting = argument, None
-        else:
-            rest.append(argument)
-    return rest, settings
-
-
 def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
     """Values as the stock command reads them, except that names and paths stay text."""
     from fire.parser import DefaultParseValue
@@ -154,14 +138,15 @@ def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
         if settings.get(key) is True:
             raise MedvitError(f"--{key} needs a value.")
     return {
-        key: value if key in texts or value is True else DefaultParseValue(value) for key, value in settings.items()
+        key: DefaultParseValue(value) if isinstance(value, str) and key not in texts else value
+        for key, value in settings.items()
     }
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    rest, settings = _split(arguments) if arguments and arguments[0] in OPEN_ENDED else (arguments, {})
     try:
+        rest, settings = split_settings(arguments) if arguments and arguments[0] in OPEN_ENDED else (arguments, {})
         app(rest, "medvit", obj=settings)
     except Exception as error:
         explained = explain_error(error)

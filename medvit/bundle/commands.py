@@ -10,7 +10,7 @@ from monai.bundle import ConfigWorkflow
 
 from medvit.bundle.files import EXPERIMENTS, bundle_configs
 from medvit.bundle.run_folder import RunFolder
-from medvit.bundle.workflows import open_run, open_workflow
+from medvit.bundle.workflows import open_run, open_workflow, run_workflow
 from medvit.data.documents import read_yaml
 from medvit.data.manifests import read_manifest
 from medvit.errors import MedvitError, check_choice, root_cause, suggest
@@ -36,6 +36,8 @@ def read_experiment(name: str | PathLike) -> dict[str, Any]:
     shipped = {path.relative_to(EXPERIMENTS).with_suffix("").as_posix(): path for path in EXPERIMENTS.rglob("*.yaml")}
     short = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml")
     path = Path(name) if Path(name).is_file() else shipped.get(short)
+    if path is None and short.replace(".", "").isdigit():
+        raise MedvitError(f"{name} belongs to no setting. Write a list without spaces, as in --roi_size [32,32,16].")
     if path is None:
         raise MedvitError(f"{name} is not a file or a shipped experiment. {suggest(short, sorted(shipped))}")
     content = read_yaml(path)
@@ -58,10 +60,10 @@ def open_training(experiments: Experiments, settings: Mapping[str, Any]) -> Conf
 
 def train(experiments: Experiments, settings: Mapping[str, Any]) -> Path:
     with plain_errors():
-        return open_training(experiments, settings).run()[-1]
+        return run_workflow(open_training(experiments, settings))
 
 
 def apply_run(stage: str, run: str | PathLike, settings: Mapping[str, Any]) -> Path:
     """Run the `inference` or `evaluate` config of a trained run."""
     with plain_errors():
-        return open_run(RunFolder.trained(Path(run)), stage, **settings).run()[-1]
+        return run_workflow(open_run(RunFolder.trained(Path(run)), stage, **settings))

@@ -2,14 +2,17 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
 import torch
+from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
 
+from medvit.bundle.arguments import split_settings, under_stock_command
 from medvit.bundle.exits import install_hook
 from medvit.bundle.files import bundle_configs
 from medvit.bundle.settings import AUTO, STAGES, TEXT_KEYS, Kind, check_settings, plain
@@ -38,6 +41,8 @@ def configure(bundle: str, stage: str) -> None:
     workflow = _running_workflow()
     parser, kind = workflow.parser, STAGES[stage]
     config = parser.get()
+    if under_stock_command():
+        _restore_typed_paths(config)
     shipped = _read_stage(bundle_configs(bundle), stage)
     if stage != "train":
         _adopt_run(config, workflow.config_root_path, stage, shipped)
@@ -58,7 +63,9 @@ def configure(bundle: str, stage: str) -> None:
     saved = {key: value for key, value in parser.get().items() if key != "_meta_"} | checked | {"request": None}
     if stage == "train":
         checked |= {key: RESOLVED + key for key, value in checked.items() if value == AUTO}
-    checked |= {"device": device, "precision": choose_precision(settings.precision, device, stage == "train")}
+    checked["device"] = device
+    if stage != "train":
+        checked["precision"] = choose_precision(settings.precision, device, training=False)
     parser.update({**checked, "request": Request(settings, copy.deepcopy(saved), device)})
 
 
@@ -72,6 +79,15 @@ def _running_workflow() -> ConfigWorkflow:
     raise MedvitError("This config must run in MONAI's ConfigWorkflow, as `python -m monai.bundle run` does.")
 
 
+def _restore_typed_paths(config: dict[str, Any]) -> None:
+    """The stock command reads each value as Python, so `run #1` arrives as `run`, and `2024.10` as 2024.1."""
+    for key, typed in split_settings(sys.argv[1:])[1].items():
+        if key not in TEXT_KEYS or not isinstance(typed, str) or typed.startswith((*LIVE, "'", '"')):
+            continue
+        if config.get(key) is not None and config[key] == DefaultParseValue(typed):
+            config[key] = literal(typed)
+
+
 def _read_stage(folder: Path, stage: str) -> dict[str, Any]:
     names = ["inference", "evaluate"] if stage == "evaluate" else [stage]
     return {key: value for name in names for key, value in read_yaml(folder / f"{name}.yaml").items()}
@@ -81,8 +97,9 @@ def _adopt_run(config: dict[str, Any], folder: Path, stage: str, shipped: Mappin
     """Take the trained model's part of the config from the run, unless the user has overridden it."""
     if "train" in config and (folder / "train.yaml").is_file():
         # MONAI's habit is to list train.yaml before evaluate.yaml.
+        later = read_yaml(folder / f"{stage}.yaml")
         for key, value in read_yaml(folder / "train.yaml").items():
-            if key in config and config[key] == value:
+            if key in config and key not in later and config[key] == value:
                 del config[key]
     if config.get("bundle_root", ".") == "." and (folder / "plan.json").is_file():
         config["bundle_root"] = literal(str(folder.absolute().parent))
@@ -119,6 +136,6 @@ def _unknown_keys(config: Mapping[str, Any], shipped: Mapping[str, Any], own: li
         groups = [group for group in ("train", "validate") if isinstance(config.get(group), dict)]
         return [*map(str, config), *(f"{group}::{key}" for group in groups for key in config[group])]
 
-    used = list(references(dict(config)))
+    used = references(dict(config))
     known = {*ids(shipped), *own, *used, *(name.split("::")[0] for name in used)}
     return [f"{key} is not a setting. {suggest(key, ids(shipped))}" for key in ids(config) if key not in known]

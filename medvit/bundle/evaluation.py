@@ -6,7 +6,7 @@ from medvit.bundle.card import headline
 from medvit.bundle.configure import Request
 from medvit.bundle.prediction import Prediction, raise_failures, unlabelled
 from medvit.bundle.run_folder import RunFolder, check_outside
-from medvit.bundle.scoring import Scoring
+from medvit.bundle.scoring import SCORE_FILES, Scoring
 from medvit.bundle.settings import AUTO, EvaluateSettings
 from medvit.console import say, warn
 from medvit.data.documents import read_json
@@ -41,7 +41,7 @@ class Evaluation(Prediction):
         self.scans = unlabelled(self.cases)
 
     def run(self, predictor: Predictor) -> Path:
-        ranks.on_first(lambda: self.check_output(predictor, [self.output / "summary.json", self.output / "cases.csv"]))
+        ranks.on_first(lambda: self.check_output(predictor, [self.output / name for name in SCORE_FILES]))
         predictor.run()
         raise_failures(predictor)
         ranks.on_first(self._score)

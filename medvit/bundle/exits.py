@@ -1,9 +1,11 @@
 """Ending a command with a short message in place of a traceback."""
 
+import re
 import signal
 import sys
 from types import TracebackType
 
+from medvit.bundle.arguments import under_stock_command
 from medvit.errors import MedvitError, root_cause
 
 
@@ -19,8 +21,10 @@ def explain(error: BaseException) -> tuple[str, int] | None:
     # A mistake in an overridden component.
     if cause is not error and isinstance(cause, TypeError) and "argument" in str(cause):
         return f"Error in the config: {cause}.", 2
-    if isinstance(cause, ImportError) or "can not find expected reference ID" in str(cause):
+    if isinstance(cause, ImportError):
         return f"Error in the config: {cause}", 2
+    if isinstance(error, ValueError) and re.search("is not defined in the config|circular references", str(error)):
+        return f"Error in the config: {error}", 2
     if "Connection" in str(cause) and "gloo" in str(cause):
         return "Error: another process of this job has ended. Run the same command again to continue.", 1
     return None
@@ -36,6 +40,5 @@ def install_hook() -> None:
         print(explained[0], file=sys.stderr, flush=True)
         raise SystemExit(explained[1])
 
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    if spec is not None and spec.name == "monai.bundle.__main__":
+    if under_stock_command():
         sys.excepthook = hook

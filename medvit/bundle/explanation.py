@@ -25,6 +25,8 @@ from medvit.transforms.postprocess import to_classes, to_probabilities
 from medvit.transforms.preprocess import FitWhole
 from medvit.transforms.resample import resize
 
+ENDINGS = ("gradcam.nii.gz", "gradcam.png", "attention.nii.gz", "attention.png", "spectra.png")
+
 
 class _Probe:
     """A run's network and one input for it: the whole scan, or a segmenter's window around what it finds."""
@@ -86,7 +88,7 @@ def explain(run: Path, image: Path, settings: Mapping[str, Any]) -> Path:
         folder = RunFolder.trained(run)
         probe = _Probe(folder, image, target, settings)
         case, name = probe.data["case"], probe.names[probe.target]
-        if (output / f"{case.id}_spectra.png").exists() and not probe.overwrite:
+        if any((output / f"{case.id}_{ending}").exists() for ending in ENDINGS) and not probe.overwrite:
             raise MedvitError(
                 f"{output} already explains {case.id}. Choose another output_dir, or set overwrite: true."
             )

@@ -1,6 +1,7 @@
 """The `job` of inference.yaml: which scans to predict, and where the results may go."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from medvit.bundle.run_folder import RunFolder, check_outside
 from medvit.bundle.settings import InferenceSettings
 from medvit.console import say
 from medvit.data.case import Case
-from medvit.data.manifests import find_images
+from medvit.data.manifests import TABLE_SUFFIXES, find_images, read_manifest
 from medvit.data.plan import Plan
 from medvit.engines import ranks
 from medvit.engines.predictor import Predictor
@@ -29,6 +30,10 @@ def raise_failures(predictor: Predictor) -> None:
         raise (RunError if rest else MedvitError)(f"{len(failures)} of {total} scans failed.{rest}{listed}")
 
 
+def _folders(files: Sequence[Path]) -> set[Path]:
+    return {folder.resolve() for folder in {path.parent for path in files}}
+
+
 class Prediction:
     def __init__(self, request: Request[InferenceSettings], plan: Plan) -> None:
         self.settings, self.plan = request.settings, plan
@@ -37,16 +42,26 @@ class Prediction:
     def scans(self) -> list[Case]:
         return unlabelled(find_images(self.settings.path("dataset_dir"), self.plan.in_channels))
 
+    def masks(self) -> list[Path]:
+        """The user's own masks, where `dataset_dir` is a manifest. Those of a folder are inside it."""
+        source = self.settings.dataset_dir
+        if self.plan.segments and source is not None and Path(source).suffix.lower() in (".json", *TABLE_SUFFIXES):
+            with suppress(MedvitError):  # it may list scans alone
+                return [case.mask for case in read_manifest(Path(source), self.plan.task).cases if case.mask]
+        return []
+
     def check_output(self, predictor: Predictor, others: Sequence[Path] = ()) -> None:
         """Refuse to write among the scans, over a run, or over earlier results."""
-        output = self.settings.path("output_dir")
+        output = self.settings.path("output_dir").resolve()
+        if output.exists() and not output.is_dir():
+            raise MedvitError(f"output_dir: {output} is a file. Choose a folder.")
         cases = [case for case in predictor.dataset.data if isinstance(case, Case)]
         if self.settings.dataset_dir is not None:
             check_outside(output, self.settings.path("dataset_dir"), "output_dir")
         targets = [path for writer in predictor.writers for path in writer.paths(cases)]
-        sources = {path.parent for case in cases for path in case.images}
-        if self.plan.segments and {path.parent.resolve() for path in targets} & {path.resolve() for path in sources}:
-            raise MedvitError(f"output_dir: {output} holds the scans themselves. Choose another folder.")
+        sources = [*(path for case in cases for path in case.images), *self.masks()]
+        if self.plan.segments and (shared := _folders(targets) & _folders(sources)):
+            raise MedvitError(f"output_dir: {min(shared)} holds the scans or their labels. Choose another folder.")
         for parent in (output, *output.parents):
             if output.is_relative_to(RunFolder(parent).eval) and RunFolder(parent).provenance.exists():
                 raise MedvitError(f"output_dir: {output} holds a run's own scores. Choose another folder.")

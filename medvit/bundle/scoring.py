@@ -21,6 +21,7 @@ from medvit.reports.slices import View
 from medvit.transforms.postprocess import keep_largest
 from medvit.transforms.preprocess import class_indices
 
+SCORE_FILES = ("summary.json", "cases.csv", "history.json", "report.html")
 MIN_FILTER_GAIN = 1e-4  # of a class's mean Dice
 
 Rows = list[dict[str, Any]]

@@ -1,0 +1,88 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import medvit
+from medvit import cli
+from tests import synthetic
+
+LAYERS = ["networks", "data", "transforms", "metrics", "engines", "reports", "bundle", "cli"]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["--version"]])
+def test_help_imports_nothing_heavy(arguments):
+    ended = python("-X", "importtime", "-m", "medvit", *arguments)
+    imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+    assert ended.returncode == 0 and ended.stdout and "typer" in imported
+    assert not imported & {"torch", "monai", "numpy"}
+
+
+def test_training_prints_no_library_chatter(tmp_path):
+    data = synthetic.classification_data(tmp_path / "data", 10)
+    flags = [f"--{key}={value}" for key, value in synthetic.QUICK.items()]
+    ended = python("-m", "medvit", "train", "--dataset_dir", data, "--output_dir", tmp_path / "run", *flags)
+    assert ended.returncode == 0 and "Finished" in ended.stdout, ended.stderr
+    assert not [word for word in ("INFO", "WARNING", "logging", "Warning:") if word in ended.stdout + ended.stderr]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "experiments", "settings"),
+    [
+        ("a.yaml --seed 3 b.yaml", ["a.yaml", "b.yaml"], {"seed": 3}),
+        (
+            "--learning-rate=1e-4 --compile --ignore_label -1",
+            [],
+            {"learning_rate": 1e-4, "compile": True, "ignore_label": -1},
+        ),
+        (
+            "--roi_size [8,8,4] --output_dir 007 --dataset_dir 1,2",
+            [],
+            {"roi_size": [8, 8, 4], "output_dir": "007", "dataset_dir": "1,2"},
+        ),
+        ("--loss#dice_weight 2 --loss::plan @a#b", [], {"loss#dice_weight": 2, "loss::plan": "@a#b"}),
+    ],
+)
+def test_arguments_become_settings(monkeypatch, arguments, experiments, settings):
+    calls = []
+    monkeypatch.setattr("medvit.bundle.commands.train", lambda *given: calls.append(given))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["train", *arguments.split()])
+    assert calls == [(experiments, settings)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --output_dir", "--output_dir needs a value"),
+        ("train --roi_size 32 32 16", "[32,32,16]"),
+        ("train --seed 1 --seed 2", "--seed is given twice"),
+        ("predict", "Missing argument"),
+        ("trian", "train"),
+    ],
+)
+def test_a_bad_command_line_ends_with_status_2(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_imports_point_one_way():
+    root, edges = Path(medvit.__file__).parent, set()
+    for path in root.rglob("*.py"):
+        names = []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{path} has a relative import"
+                names += [f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names]
+        owner = path.relative_to(root).parts[0].removesuffix(".py")
+        edges |= {(owner, name[1]) for name in names if name[0] == "medvit" and set(name[1:2]) & set(LAYERS)}
+    rank = {name: i for i, name in enumerate([*LAYERS, "__init__", "__main__"])}
+    assert ("bundle", "engines") in edges
+    assert [edge for edge in edges if rank.get(edge[0], -1) < rank[edge[1]]] == []
