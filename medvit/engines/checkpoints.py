@@ -18,6 +18,7 @@ from medvit.errors import MedvitError, RunError
 
 FORMAT_VERSION = 1
 KEPT = 2
+FOLDER_ATTRIBUTE = 0x10
 
 
 def save_tensors(content: Any, path: Path) -> None:
@@ -35,7 +36,9 @@ def list_checkpoints(folder: Path) -> list[Path]:
 def _load_whole(path: Path) -> dict[str, Any] | None:
     content = io.BytesIO(path.read_bytes())  # apart, so that a failing file system is not taken for damage
     try:
-        if zipfile.ZipFile(content).testzip():  # torch.load does not verify the checksums
+        archive = zipfile.ZipFile(content)
+        # torch.load verifies no checksum, and reads an entry that is marked as a folder as uninitialised memory.
+        if archive.testzip() or any(entry.external_attr & FOLDER_ATTRIBUTE for entry in archive.infolist()):
             return None
         content.seek(0)
         state = torch.load(content, map_location="cpu", weights_only=True)

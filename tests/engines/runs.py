@@ -1,13 +1,16 @@
 """Opening a tiny training run, to look inside it or to disturb it."""
 
+import copy
 import signal
 import sys
 
 import torch
 from ignite.engine import Events
+from monai.engines import IterationEvents
 
 from medvit.bundle.commands import open_training, plain_errors
 from medvit.bundle.files import bundle_configs
+from medvit.data.documents import read_json
 from medvit.engines.weights import snapshot
 from tests import synthetic
 
@@ -24,6 +27,8 @@ _VALIDATION = {
 }
 # Drawing TensorBoard's figures takes longer than a tiny run.
 NO_DISPLAY = {"train::handlers": [_VALIDATION]}
+_PROGRESS = {"_target_": "medvit.engines.progress.ProgressDisplay", "score_name": "$@validate::scorer.name"}
+PROGRESS = {"train::handlers": [_VALIDATION, _PROGRESS]}
 
 
 def make_data(folder):
@@ -36,11 +41,9 @@ def make_data(folder):
 
 class Run:
     def __init__(self, data, folder, display=False, **settings):
-        paths = {"dataset_dir": data, "output_dir": folder}
+        settings = {**synthetic.QUICK, **({} if display else NO_DISPLAY), **settings}
         with plain_errors():
-            self.workflow = open_training(
-                [], {**synthetic.QUICK, **({} if display else NO_DISPLAY), **paths, **settings}
-            )
+            self.workflow = open_training([], {**copy.deepcopy(settings), "dataset_dir": data, "output_dir": folder})
             self.trainer = self["train::trainer"]
 
     def __getitem__(self, name):
@@ -74,6 +77,23 @@ class Run:
         """The whole command. Returns the run folder."""
         with plain_errors():
             return self.workflow.run()[-1]
+
+
+def first_gradient(run, event=IterationEvents.BACKWARD_COMPLETED):
+    gradients = []
+
+    def note():
+        gradients.extend(parameter.grad.flatten().clone() for parameter in run.trainer.network.parameters())
+        run.trainer.terminate()
+
+    run.at_step(1, note, event).train()
+    return torch.cat(gradients)
+
+
+def figures(folder):
+    """All that a finished run reports, but for times."""
+    history = [{**entry, "minutes": None} for entry in read_json(folder / "eval" / "history.json")]
+    return history, (folder / "eval" / "cases.csv").read_text()
 
 
 def stock_arguments(task, data, folder, **settings):
