@@ -109,7 +109,7 @@ def _measure_labels(labels: np.ndarray, path: Path) -> tuple[dict[int, int], dic
     values, index, counts = np.unique(labels.ravel()[where], return_inverse=True, return_counts=True)
     if len(values) > MAX_LABELS:
         raise MedvitError(f"{path} has {len(values)} different values; the limit is {MAX_LABELS}. Is it an image?")
-    means = []
+    means: list[np.ndarray] = []
     for size in reversed(labels.shape):
         where, position = np.divmod(where, size)
         means.insert(0, (np.bincount(index, position) / counts + 0.5) / size - 0.5)

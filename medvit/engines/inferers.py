@@ -72,7 +72,7 @@ class WindowInferer(SlidingWindowInferer):
             [*range(0, length - size, max(int(size * (1 - self.share)), 1)), length - size]
             for length, size in zip(inputs.shape[2:], self.window, strict=True)
         )
-        boxes = [(..., *map(slice, corner, corner + window[1:])) for corner in itertools.product(*across)]
+        boxes: list[Any] = [(..., *map(slice, corner, corner + window[1:])) for corner in itertools.product(*across)]
         predict = self._prepare(inputs, network)
         sums = self._zeros(self.plan.num_classes + 1, depth, *inputs.shape[3:])  # the last channel sums the weights
         weight = compute_importance_map(self.window, "gaussian", device=sums.device)

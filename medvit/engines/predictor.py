@@ -62,7 +62,7 @@ class Predictor(SupervisedEvaluator):
         self.writers = [handler for handler in handlers if isinstance(handler, MaskWriter | TableWriter)]
         self.failures: list[str] = []
 
-    def run(self, global_epoch: int = 1) -> None:
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self.failures = []
         if self.state.device.type == "cpu":
             keep_freed_memory()

@@ -11,9 +11,7 @@ from torch import Tensor
 from medvit.data.plan import Plan
 from medvit.data.planner import THICK
 from medvit.errors import check_choice
-from medvit.transforms.warp import warp
-
-MAX_BLENDED_CLASSES = 8
+from medvit.transforms.warp import warp, warp_labels
 
 
 @dataclass(frozen=True)
@@ -119,28 +117,8 @@ class Augment:
         shift = rng.uniform(-2 * strength.shift, 2 * strength.shift, 3) * self.half_extent
         source_half = np.multiply(self.plan.spacing, image.shape[1:]) / 2
         to_source = np.column_stack([matrix * self.half_extent, shift]) / source_half[:, None]
-        size = self.plan.roi_size
-        if mask is None:
-            return warp(image, to_source, size), None
-        if len(self.plan.classes) > MAX_BLENDED_CLASSES:
-            return warp(image, to_source, size), warp(mask.float(), to_source, size, "nearest").to(mask.dtype)
-        # Blending each class's map gives smooth borders, where the nearest voxel gives ragged ones.
-        first, *others = self._classes_in(mask)
-        stacked = image.new_empty(len(image) + len(others), *image.shape[1:])
-        stacked[: len(image)] = image
-        for index, share in zip(others, stacked[len(image) :], strict=True):
-            share.copy_(mask[0] == index)
-        image, shares = warp(stacked, to_source, size).split([len(image), len(others)])
-        result, strongest = mask.new_full((1, *size), first), 1 - shares.sum(0)
-        for index, share in zip(others, shares, strict=True):
-            result += (share > strongest) * (index - result)
-            torch.maximum(strongest, share, out=strongest)
-        return image, result
-
-    def _classes_in(self, mask: Tensor) -> range:
-        if mask.device.type == "cpu":  # elsewhere, looking would stall the device
-            return range(int(mask.min()), int(mask.max()) + 1)
-        return range(0 if self.plan.ignore_label is None else -1, len(self.plan.classes))
+        size, classes = self.plan.roi_size, range(0 if self.plan.ignore_label is None else -1, len(self.plan.classes))
+        return warp(image, to_source, size), None if mask is None else warp_labels(mask, to_source, size, classes)
 
 
 def _factor(most: float, rng: np.random.Generator) -> float:

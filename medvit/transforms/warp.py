@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+MAX_BLENDED_CLASSES = 8  # on a GPU; with more, a label is its nearest voxel's
 MIN_UPRIGHT = 0.5  # the cosine of the tilt past which two passes would smear
 
 
@@ -16,6 +17,48 @@ def warp(volume: Tensor, matrix: np.ndarray, shape: Sequence[int], mode: str = "
         return _warp_by_planes(volume, matrix, shape)
     grid = _grid(matrix[::-1], shape, volume.device)  # grid_sample lists coordinates from the last axis to the first
     return F.grid_sample(volume[None], grid[None], mode, "border", align_corners=False)[0]
+
+
+def warp_labels(labels: Tensor, matrix: np.ndarray, shape: Sequence[int], classes: range) -> Tensor:
+    """`warp` for (1, x, y, z) indices. Each voxel takes the class with the largest share, for smooth borders."""
+    if labels.device.type == "cpu":
+        return _vote_at_borders(labels[0], matrix, shape)[None]
+    if len(classes) > MAX_BLENDED_CLASSES:
+        return warp(labels.float(), matrix, shape, "nearest").to(labels.dtype)
+    shares = warp(torch.cat([labels == index for index in classes]).float(), matrix, shape)
+    return (shares.max(0, keepdim=True).indices + classes.start).to(labels.dtype)
+
+
+def _vote_at_borders(labels: Tensor, matrix: np.ndarray, shape: Sequence[int]) -> Tensor:
+    """The nearest voxel's class, except beside another class. Finding those places would stall a GPU."""
+    sizes, flat = labels.shape, labels.flatten()
+    if flat.min() == flat.max():
+        return labels.new_full(tuple(shape), int(flat[0]))
+    half = np.array(sizes)[:, None] / 2
+    to_voxels = matrix * half + (half - 0.5) * [0, 0, 0, 1]
+    places = [
+        _grid(row[None], shape, labels.device)[..., 0].clamp_(0, size - 1)
+        for row, size in zip(to_voxels, sizes, strict=True)
+    ]
+    x, y, z = (place.round().int() for place in places)
+    result = flat.index_select(0, z.add_(y.add_(x, alpha=sizes[1]), alpha=sizes[2]).flatten()).numpy().reshape(shape)
+    border = np.zeros(shape, bool)
+    for axis in range(3):
+        before, after = ((*[slice(None)] * axis, part) for part in (slice(None, -1), slice(1, None)))
+        differs = result[before] != result[after]
+        border[before] |= differs
+        border[after] |= differs
+    where = np.flatnonzero(border)
+    corners, weights = np.zeros((1, len(where)), int), np.ones((1, len(where)), np.float32)
+    for place, size in zip(places, sizes, strict=True):
+        exact = place.numpy().ravel()[where]
+        low, fraction = exact.astype(int), exact - np.floor(exact)
+        corners = np.concatenate([corners * size + low, corners * size + np.minimum(low + 1, size - 1)])
+        weights = np.concatenate([weights * (1 - fraction), weights * fraction])
+    found = flat.numpy()[corners]
+    votes = np.stack([((found == each) * weights).sum(0) for each in found])
+    result.flat[where] = found[votes.argmax(0), np.arange(len(where))]
+    return torch.from_numpy(result)
 
 
 def _is_upright(matrix: np.ndarray, source: Sequence[int], shape: Sequence[int]) -> bool:

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from medvit.transforms.warp import warp
+from medvit.transforms.warp import warp, warp_labels
 
 SOURCE, SHAPE = np.array([30, 26, 34]), np.array([14, 10, 12])
 
@@ -21,3 +21,17 @@ def test_a_warp_agrees_with_scipy(degrees, mode, order):
     errors = np.abs(warp(torch.tensor(volume).float(), matrix, SHAPE.tolist(), mode).numpy() - expected)
     # Two passes interpolate between other neighbours than one does. A tenth of a voxel's shift would give 0.02.
     assert errors.mean() < 0.01 and np.quantile(errors, 0.999) < 0.05
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("highest", [-1, 2])
+def test_a_warped_voxel_takes_the_class_with_the_largest_share(highest, device):
+    smooth = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(4, *SOURCE)), (0, 3, 3, 3))
+    labels, shape = np.minimum(smooth.argmax(0) - 1, highest), 2 * SHAPE
+    linear = Rotation.from_euler("xyz", (15, -25, 12), degrees=True).as_matrix()
+    offset = (SOURCE - 1) / 2 - linear @ (shape - 1) / 2
+    maps = [(labels == index).astype(float) for index in range(-1, 3)]
+    shares = [ndimage.affine_transform(each, linear, offset, tuple(shape), order=1, mode="nearest") for each in maps]
+    matrix = np.column_stack([linear * shape, np.zeros(3)]) / SOURCE[:, None]
+    found = warp_labels(torch.tensor(labels[None], device=device).short(), matrix, shape.tolist(), range(-1, 3))
+    assert (found[0].cpu().numpy() == np.argmax(shares, 0) - 1).mean() > 0.999
