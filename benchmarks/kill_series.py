@@ -27,7 +27,7 @@ import torch
 import torch._dynamo  # optimisers import it on first use
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import medvit.bundle.training  # noqa: F401
+import medvit.bundle.training
 import medvit.reports.tensorboard  # noqa: F401
 from benchmarks.timing import hardware
 from medvit.atomic import PARTIAL_PREFIX, write_json
