@@ -55,7 +55,7 @@ def open_training(experiments: Experiments, settings: Mapping[str, Any]) -> Conf
         source = merged.get("dataset_dir")
         task = TASKS[0] if source in (None, True) else read_manifest(Path(str(source)).expanduser()).task
     check_choice("task", task, TASKS)
-    return open_workflow(bundle_configs(task) / "train.yaml", overlays, settings)
+    return open_workflow(bundle_configs(task) / "train.yaml", overlays, {**settings, "task": task})
 
 
 def train(experiments: Experiments, settings: Mapping[str, Any]) -> Path:

@@ -90,6 +90,7 @@ def test_every_shipped_experiment_is_valid(path):
         ("roi_size", "32x48x16", (32, 48, 16)),
         ("spacing", [1, 1, "2.5"], (1, 1, 2.5)),
         ("fold", "ALL", "all"),
+        ("task", None, "segmentation"),
         ("model", "ViT_Tiny", "vit_tiny"),
         ("augmentation", False, "none"),
         ("mirror_axes", "none", []),
