@@ -59,7 +59,8 @@ def staged_eval(folder: RunFolder) -> Iterator[Path]:
     staging = folder.root / ".eval"
     ranks.on_first(lambda: shutil.rmtree(staging, ignore_errors=True))
     yield staging
-    ranks.on_first(lambda: shutil.rmtree(folder.eval, ignore_errors=True) or staging.rename(folder.eval))
+    ranks.on_first(lambda: shutil.rmtree(folder.eval, ignore_errors=True))
+    ranks.on_first(lambda: staging.rename(folder.eval))
 
 
 def _predict_validation(experiment: Experiment, staging: Path) -> None:

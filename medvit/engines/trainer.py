@@ -132,7 +132,7 @@ class Trainer(SupervisedTrainer):
     def done(self) -> bool:
         return self.progress >= 1 or self.tally.stopped_early
 
-    def run(self) -> None:
+    def run(self) -> None:  # type: ignore[override]
         if self.done and not self.tally.validation_owed:
             return
         device = self.state.device

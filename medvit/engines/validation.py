@@ -99,7 +99,7 @@ class Validator(SupervisedEvaluator):
         self.example: dict[str, Any] = {}
         self._measured: dict[int, Any] = {}
 
-    def run(self, global_epoch: int = 1) -> None:
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._measured = {}
         if self.state.epoch_length:
             super().run(global_epoch)
