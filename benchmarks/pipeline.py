@@ -1,0 +1,131 @@
+"""Augmented 96³ training patches per second, against MONAI's CacheDataset with equivalent transforms."""
+
+import argparse
+import itertools
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import monai
+import torch
+from monai import transforms as T
+from monai.data import CacheDataset, DataLoader, ThreadDataLoader, set_track_meta
+
+from benchmarks import phantoms, timing
+from medvit.atomic import write_json
+from medvit.bundle.commands import open_training
+from medvit.data.parallel import count_cores
+from medvit.engines.runtime import keep_freed_memory
+from medvit.transforms.augment import STRENGTHS
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CASES, SHAPE, CLASSES, ROI, BATCH = 6, (192, 192, 160), 3, (96, 96, 96), 2
+BATCHES = 40  # in each timing
+KEYS = ["image", "label"]
+STRENGTH = STRENGTHS["standard"]
+TARGET = 3
+
+
+def medvit_batches(data: Path, folder: Path) -> Iterator[object]:
+    """The training bundle's own loader and augmentation, called as the trainer calls them."""
+    settings = {"fold": "all", "roi_size": list(ROI), "mirror_axes": [0], "batch_size": BATCH}
+    paths = {"dataset_dir": data, "cache_dir": folder / "cache", "output_dir": folder / "run"}
+    parser = open_training([], {**settings, **paths, "augmentation": "standard"}).parser
+    loader, augment = (parser.get_parsed_content(f"train::{name}") for name in ("dataloader", "augmentation"))
+    try:
+        for batch in loader:
+            yield augment(*(batch[key].to(DEVICE, non_blocking=True) for key in KEYS), batch["seed"].tolist())
+    finally:
+        loader.close()
+
+
+def monai_dataset(data: Path, device: str) -> CacheDataset:
+    """As MONAI's fast training guide advises: all in memory, indices and grid cached, and no metadata."""
+    s = STRENGTH
+    set_track_meta(True)
+    steps = [
+        T.LoadImaged(KEYS, ensure_channel_first=True),
+        T.Orientationd(KEYS, "RAS", labels=None),
+        T.NormalizeIntensityd("image"),
+        T.FgBgToIndicesd("label"),
+        T.EnsureTyped(KEYS, device=torch.device(device), track_meta=False),
+        T.RandCropByPosNegLabeld(
+            KEYS, "label", ROI, num_samples=BATCH, fg_indices_key="label_fg_indices", bg_indices_key="label_bg_indices"
+        ),
+        T.SelectItemsd(KEYS),
+        T.RandAffined(
+            KEYS,
+            ROI,
+            s.warp,
+            rotate_range=[math.radians(s.degrees)] * 3,
+            translate_range=[s.shift * size for size in ROI],
+            scale_range=[s.zoom] * 3,
+            mode=("bilinear", "nearest"),
+            padding_mode="border",
+            cache_grid=True,
+            device=torch.device(device),
+        ),
+        T.RandFlipd(KEYS, 0.5, 0),
+        T.RandAdjustContrastd("image", s.intensity, (math.exp(-s.gamma), math.exp(s.gamma)), retain_stats=True),
+        T.RandScaleIntensityd("image", s.gain, s.intensity),
+        T.RandShiftIntensityd("image", s.offset, prob=s.intensity),
+        T.RandGaussianNoised("image", s.intensity, std=s.noise),
+    ]
+    files = [{"image": path, "label": data / "labels" / path.name} for path in sorted((data / "images").iterdir())]
+    dataset = CacheDataset(files, T.Compose(steps).set_random_state(0), copy_cache=False, progress=False)
+    set_track_meta(False)
+    return dataset
+
+
+def monai_batches(kind: Callable, dataset: CacheDataset, workers: int) -> Iterator[object]:
+    # One endless epoch, so that the loader never pauses to start another.
+    for batch in kind(dataset, num_workers=workers, batch_size=1, sampler=itertools.cycle(range(len(dataset)))):
+        yield [batch[key].to(DEVICE, non_blocking=True) for key in KEYS]
+
+
+def measure(folder: Path, repeats: int) -> dict[str, Any]:
+    data = phantoms.write_scans(folder / "data", CASES, SHAPE, (1, 1, 1), CLASSES)
+    in_memory, workers = monai_dataset(data, "cpu"), min(count_cores(), 8)
+    streams = {
+        "medvit": medvit_batches(data, folder),
+        "monai, no workers": monai_batches(DataLoader, in_memory, 0),
+        f"monai, {workers} workers": monai_batches(DataLoader, in_memory, workers),
+        "monai, thread loader": monai_batches(ThreadDataLoader, monai_dataset(data, DEVICE), 0),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in streams}
+    for _ in range(repeats):
+        for name, stream in streams.items():
+            # Batches that were fetched ahead, during another's turn, do not count.
+            timing.seconds_per_call(stream.__next__, DEVICE, 3 * workers)
+            seconds[name].append(timing.seconds_per_call(stream.__next__, DEVICE, BATCHES))
+            time.sleep(0.5)  # until its queue is full, a loader would slow the next one
+    rates = {name: round(BATCH / statistics.median(times), 1) for name, times in seconds.items()}
+    return {
+        "contenders": {name: {"patches_per_s": rates[name], **timing.summarize(seconds[name])} for name in streams},
+        "ratio": round(rates.pop("medvit") / max(rates.values()), 2),
+        "target_ratio": TARGET,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / f"pipeline_{DEVICE}.json")
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N", help="timings of each")
+    args = parser.parse_args()
+    keep_freed_memory()  # as in training; MONAI's side gains from it too
+    with tempfile.TemporaryDirectory() as folder:
+        result = measure(Path(folder), args.repeats)
+    settings = {"shape": SHAPE, "classes": CLASSES, "roi_size": ROI, "batch": BATCH, "augmentation": asdict(STRENGTH)}
+    hardware = timing.hardware(DEVICE) | {"monai": monai.__version__}
+    write_json(args.output, {"hardware": hardware, "settings": settings | {"repeats": args.repeats}, **result})
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()
