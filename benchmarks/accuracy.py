@@ -48,15 +48,15 @@ class Trial:
 
 def trials() -> Iterator[Trial]:
     for model in BACKBONES:
-        for minutes in (0.5, 1, 2, 3):
+        for minutes in (0.25, 1, 2, 3):
             yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, f"hippocampus_{model} --max_minutes {minutes}")
-        fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 2"
+        fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 1.5 --val_interval 100 --tta false"
         yield Trial(f"hippocampus_96/{model}", HIPPOCAMPUS, fine)
         yield Trial(f"ixi/{model}", IXI, f"ixi_{model}", "cv")
         for seed in SEEDS:
             yield Trial(f"vessel/{model}/{seed}", VESSEL, f"vessel_{model} --seed {seed}", test=True)
     for seed in SEEDS:
-        yield Trial(f"vessel/default/{seed}", VESSEL, f"--model iformer_tiny --max_minutes 2 --seed {seed}", test=True)
+        yield Trial(f"vessel/default/{seed}", VESSEL, f"--model iformer_tiny --max_minutes 1 --seed {seed}", test=True)
     for minutes in (3, 15):
         yield Trial(f"hippocampus_cv/{minutes}", HIPPOCAMPUS, f"hippocampus_iformer --max_minutes {minutes}", "cv")
     for peer, size in PEERS.items():

@@ -1,4 +1,4 @@
 # Sex from IXI's T1 scans, whole heads at 96³.
 task: classification
 model: iformer_tiny
-max_minutes: 5
+max_minutes: 1

@@ -1,4 +1,6 @@
-# VesselMNIST3D at 28³.
+# VesselMNIST3D at 28³. Vessel segments have no natural orientation, so their axes may be swapped.
 task: classification
 model: vit_tiny
-max_minutes: 5
+max_minutes: 1.5
+learning_rate: 2.0e-3
+train::augmentation::transpose: true
