@@ -118,7 +118,7 @@ class Experiment:
             findings.plan,
         )
         self.cases = {case.id: case for case in self.manifest.cases}
-        self.settings = _resolve(asked, self.plan, len(self.split.train), request.device)
+        self.settings = _resolve(request, self.plan, len(self.split.train))
         self.patients = patients_of(self.manifest, asked.patient_regex)
         ranks.on_first(self.check_folder)
         seed_all(request.device, self.settings.seed)  # the network is built next
@@ -160,8 +160,10 @@ class Experiment:
         return cache
 
 
-def _resolve(asked: TrainSettings, plan: Plan, cases: int, device: torch.device) -> TrainSettings:
+def _resolve(request: Request[TrainSettings], plan: Plan, cases: int) -> TrainSettings:
+    asked, device = request.settings, request.device
     preset, voxels, on_gpu = find_preset(asked.model, asked.task), math.prod(plan.roi_size), device.type == "cuda"
+    is_ours = preset.family != "monai" and "medvit.networks.create_model" in str(request.config["network_def"])
     if plan.segments:
         batch_size, fewest_steps = min(max(2**19 // voxels, 2), 8) if on_gpu else 2, 50
     else:
@@ -176,7 +178,8 @@ def _resolve(asked: TrainSettings, plan: Plan, cases: int, device: torch.device)
         "learning_rate": preset.learning_rate,
         "weight_decay": preset.weight_decay,
         "num_workers": min(max(count_cores() // torch.cuda.device_count() - 1, 1), 4) if on_gpu else 0,
-        "precision": choose_precision(AUTO, device, training=True),
+        # On a CPU, torch's bf16 convolutions give wrong gradients on thin grids. Only medvit's own layers avoid them.
+        "precision": choose_precision(AUTO, device, training=True) if on_gpu or is_ours else "fp32",
     }
     update = {key: value for key, value in automatic.items() if getattr(asked, key) == AUTO}
     settings = asked.model_copy(update=update | _planned(plan))
