@@ -14,11 +14,11 @@ ABLATIONS = ("no_conv", "no_maxpool", "no_attention", "attention_only", "ramp_fl
 SEEDS = (0, 1, 2)
 # A budget in steps, so that runs can share a device, and no choice that depends on the validation cases.
 SETTINGS = {
-    "max_epochs": 8,
+    "max_epochs": 6,
     "iterations_per_epoch": 100,
     "max_minutes": None,
     "batch_size": 2,
-    "val_interval": 8,
+    "val_interval": 6,
     "largest_component": False,
     "num_workers": 0,
 }

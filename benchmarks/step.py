@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import resource
 import sys
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -262,7 +261,7 @@ def compare(contenders: list[list[Contender]], repeats: int, peak_gflops: float)
     return rows
 
 
-def run(names: list[str], repeats: int, compiled: bool, save: Callable[[dict[str, Any]], None]) -> None:
+def run(names: list[str], repeats: int, compiled: bool, output: Path) -> None:
     dtype = torch.bfloat16 if CUDA else torch.float32
     peak = timing.matmul_peak_gflops(DEVICE, dtype)
     groups: dict[str, Any] = {name: {"task": GROUPS[name].task, "batch": GROUPS[name].batch} for name in names}
@@ -278,7 +277,7 @@ def run(names: list[str], repeats: int, compiled: bool, save: Callable[[dict[str
         for name in names:
             eager = groups[name]["training"] if execution != "eager" else {}
             groups[name][key] = compare(line_up(name, training, execution, eager), repeats, peak)
-            save(report)
+            write_json(output, report)
             for label, row in groups[name][key].items():
                 print(name, key, label, json.dumps(row), flush=True)
 
@@ -297,7 +296,7 @@ def main() -> None:
     if CUDA:
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")
-    run(args.only or list(GROUPS), args.repeats, args.compiled, functools.partial(write_json, args.output))
+    run(args.only or list(GROUPS), args.repeats, args.compiled, args.output)
 
 
 if __name__ == "__main__":
