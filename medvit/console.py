@@ -4,15 +4,15 @@ import os
 import sys
 
 
-def _is_first() -> bool:
+def is_first() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: object) -> None:
-    if _is_first():
+    if is_first():
         print(message, flush=True)
 
 
 def warn(message: object) -> None:
-    if _is_first():
+    if is_first():
         print(f"Warning: {message}", file=sys.stderr, flush=True)

@@ -28,13 +28,17 @@ class Interrupted(RunError):
         self.exit_status = 128 + signal_number
 
 
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """A sentence, after a space, that offers the nearest choice; empty if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(str(word).lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them if none is near."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    near = get_close_matches(str(word).lower(), by_lower, n=1, cutoff=0.6)
-    if near:
-        return f"Did you mean {by_lower[near[0]]}?"
-    return f"Choose from: {abridge(list(by_lower.values()), MAX_LISTED)}."
+    choices = list(dict.fromkeys(choices))
+    return nearest(word, choices).lstrip() or f"Choose from: {abridge(choices, MAX_LISTED)}."
 
 
 def check_choice(key: str, value: object, choices: Iterable[str]) -> None:

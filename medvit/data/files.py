@@ -3,10 +3,9 @@
 import os
 import unicodedata
 from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
 
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, abridge, nearest
 
 PAIR_SUFFIXES = {".hdr": ".img", ".hdr.gz": ".img.gz"}
 NIBABEL_SUFFIXES = (".nii", ".nii.gz", ".mgz", ".mgh", *PAIR_SUFFIXES, *PAIR_SUFFIXES.values())
@@ -46,6 +45,17 @@ def subfolder(folder: Path, names: Iterable[str]) -> Path | None:
     """The first of these lower-case names that is a folder in `folder`, in any letter case."""
     found = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
     return next((found[name] for name in names if name in found), None)
+
+
+def with_suffix(folder: Path, *suffixes: str) -> list[Path]:
+    return [path for path in entries(folder) if path.suffix.lower() in suffixes and path.is_file()]
+
+
+def only_data_set(folder: Path, files: list[Path]) -> Path:
+    if len(files) > 1:
+        names = abridge([file.name for file in files])
+        raise MedvitError(f"{folder} holds several data sets: {names}. Give the path of one.")
+    return files[0]
 
 
 def is_dicom_file(path: Path) -> bool:
@@ -93,13 +103,6 @@ def locate(text: str, base: Path) -> Path:
             if exists(path := base / os.fsdecode(form.encode(errors="replace"))):
                 return path
     return base / os.fsdecode(text.replace("\\", "/").encode(errors="replace"))
-
-
-def nearest(name: str, names: Iterable[str]) -> str:
-    """A sentence, after a space, that offers the nearest of the names; empty if none is near."""
-    by_lower = {choice.lower(): choice for choice in names}
-    near = get_close_matches(name.lower(), by_lower, n=1)
-    return f" Did you mean {by_lower[near[0]]}?" if near else ""
 
 
 def describe_missing(path: Path) -> str:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 from nibabel.affines import apply_affine
-from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
+from nibabel.orientations import io_orientation
 
 from medvit.data.case import Volume
+from medvit.data.orientation import reorient
 from medvit.errors import MedvitError
 
 MAX_VOXELS = 2**31
@@ -48,9 +49,7 @@ def reorder_like(volume: Volume, reference: Volume) -> Volume:
     """A view of `volume` with its axes swapped and flipped to run as those of `reference` do."""
     if not (volume.oriented and reference.oriented) and volume.data.shape[1:] == reference.data.shape[1:]:
         return Volume(volume.data, reference.affine, reference.oriented, volume.warnings)
-    order = io_orientation(np.linalg.inv(reference.affine) @ volume.affine)
-    data = np.moveaxis(apply_orientation(np.moveaxis(volume.data, 0, -1), order), -1, 0)
-    return Volume(data, volume.affine @ inv_ornt_aff(order, volume.data.shape[1:]), volume.oriented, volume.warnings)
+    return reorient(volume, io_orientation(np.linalg.inv(reference.affine) @ volume.affine))
 
 
 def grid_difference(volume: Volume, reference: Volume) -> str:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from medvit.data.case import Case, Manifest
-from medvit.data.files import IMAGE_FOLDERS, LABEL_FOLDERS, case_id, entries, find_scans, nearest, subfolder
+from medvit.data.files import IMAGE_FOLDERS, LABEL_FOLDERS, case_id, entries, find_scans, subfolder
 from medvit.data.grids import check_shape
 from medvit.data.listing import MAX_SUGGESTIONS, SPLIT_NAMES, Listing, cell_text, check_count, split_channel, task_of
 from medvit.data.npz import array_shapes, open_array
 from medvit.data.tables import read_table
-from medvit.errors import MedvitError, abridge
+from medvit.errors import MedvitError, abridge, nearest
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 

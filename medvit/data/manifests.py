@@ -1,27 +1,15 @@
-"""Recognising a data set's layout, and finding the scans to predict."""
+"""Recognising a data set's layout."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from medvit.data.case import Case, Manifest
-from medvit.data.datalists import channel_names, list_entries, read_datalist, read_description
-from medvit.data.files import FORMATS, IMAGE_FOLDERS, case_id, entries, existing, find_scans, locate, subfolder
-from medvit.data.layouts import (
-    TABLE_SUFFIXES,
-    archive_cases,
-    list_pairs,
-    read_archive,
-    read_case_table,
-    read_class_folders,
-)
-from medvit.data.listing import case_of, check_count, distinguish, split_channel
-from medvit.data.tables import MissingColumns, read_table
+from medvit.data.case import Manifest
+from medvit.data.datalists import read_datalist
+from medvit.data.files import entries, existing, only_data_set, with_suffix
+from medvit.data.layouts import TABLE_SUFFIXES, list_pairs, read_archive, read_case_table, read_class_folders
+from medvit.data.tables import MissingColumns
 from medvit.errors import MedvitError, abridge, check_choice
-
-TASKS = ("segmentation", "classification")
+from medvit.networks.presets import TASKS
 
 _READERS = {".json": read_datalist, ".npz": read_archive, **dict.fromkeys(TABLE_SUFFIXES, read_case_table)}
 _LAYOUTS = (
@@ -58,7 +46,7 @@ def _manifests(path: Path) -> Iterator[Manifest]:
     if described:
         yield read_datalist(path / "dataset.json")
     tables, hints = [], ""
-    for file in _with_suffix(path, *TABLE_SUFFIXES):
+    for file in with_suffix(path, *TABLE_SUFFIXES):
         try:
             tables.append(read_case_table(file))
         except MissingColumns as error:
@@ -66,7 +54,7 @@ def _manifests(path: Path) -> Iterator[Manifest]:
     pairs = None if described else list_pairs(path, path)
     for task in TASKS:
         if rivals := [table for table in tables if table.task == task]:
-            _only(path, [table.source for table in rivals])
+            only_data_set(path, [table.source for table in rivals])
             found = True
             yield rivals[0]
         elif task == "segmentation" and pairs:
@@ -74,108 +62,10 @@ def _manifests(path: Path) -> Iterator[Manifest]:
             yield pairs.manifest()
     if found:
         return
-    if archives := _with_suffix(path, ".npz"):
-        yield read_archive(_only(path, archives))
+    if archives := with_suffix(path, ".npz"):
+        yield read_archive(only_data_set(path, archives))
     elif classes := read_class_folders(path):
         yield classes
     else:
         held = abridge([entry.name for entry in entries(path)]) or "nothing"
         raise MedvitError(f"{path} is not a labelled data set; it holds {held}. Expected {_LAYOUTS}.{hints}")
-
-
-def find_images(path: Path, channels: int = 1) -> list[Case]:
-    """The scans to predict at a path, sorted by their unique ids, for a model that takes `channels` channels."""
-    path = existing(path)
-    cases = _cases_in_folder(path, channels) if path.is_dir() else _cases_in_file(path, channels)
-    if not cases:
-        raise MedvitError(f"{path} holds no scans. Expected {FORMATS}.")
-    check_count(path, len(cases))
-    cases = distinguish(list(dict.fromkeys(cases)))
-    taken, seen, unique = {case.id for case in cases}, set(), []
-    for case in cases:
-        name, number = case.id, 1
-        # Letter case alone does not keep two results apart on macOS or Windows.
-        while name.casefold() in seen or (number > 1 and name in taken):
-            number += 1
-            name = f"{case.id}_{number}"
-        seen.add(name.casefold())
-        unique.append(replace(case, id=name))
-    return sorted(unique, key=lambda case: case.id)
-
-
-def _cases_in_file(path: Path, channels: int) -> list[Case]:
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
-        splits = archive_cases(path)
-        return splits.get("test") or [case for cases in splits.values() for case in cases]
-    if suffix in TABLE_SUFFIXES:
-        return [case_of([locate(row["image"], path.parent)]) for row in read_table(path, ["image"]) if row["image"]]
-    if suffix == ".json":
-        description = read_description(path)
-        listed = [(images, record) for _, images, record in list_entries(path, description) if images and all(images)]
-        chosen = [images for images, record in listed if record["split"] == "test"]
-        tests = _scans_in(path.parent, "imagests")
-        if chosen or (listed and not tests):
-            chosen = chosen or [images for images, _ in listed]
-            return [case_of([locate(image, path.parent) for image in images]) for images in chosen]
-        channels = len(channel_names(path, description)) or channels
-        return _group_channels(tests or _scans_in(path.parent, *IMAGE_FOLDERS), channels)
-    if channels > 1 and split_channel(path)[1] is not None:
-        siblings = [file for file in entries(path.parent) if split_channel(file)[0] == split_channel(path)[0]]
-        return [case for case in _group_channels(siblings, channels) if path in case.images] or [case_of([path])]
-    return [case_of([path])]
-
-
-def _cases_in_folder(folder: Path, channels: int) -> list[Case]:
-    if (folder / "dataset.json").is_file() and (cases := _cases_in_file(folder / "dataset.json", channels)):
-        return cases
-    scans = find_scans(folder)
-    if all(scan.parent != folder or scan.is_dir() for scan in scans):
-        scans = _scans_in(folder, "imagests") or _scans_in(folder, *IMAGE_FOLDERS) or scans
-    masks: set[Path] = set()
-    for table in _with_suffix(folder, *TABLE_SUFFIXES):
-        with suppress(MedvitError):  # A table of something else may lie among the scans.
-            masks.update(locate(row["label"], folder) for row in read_table(table, ["image", "label"]) if row["label"])
-    if not scans and (archives := _with_suffix(folder, ".npz")):
-        return _cases_in_file(_only(folder, archives), channels)
-    return _group_channels([scan for scan in scans if scan not in masks], channels)
-
-
-def _group_channels(scans: list[Path], channels: int) -> list[Case]:
-    """Join x_0000 and x_0001 into one case, unless the numbers run past the channels and so count cases."""
-    groups: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
-    cases = []
-    for path in scans:
-        stem, number = split_channel(path)
-        if number is None:
-            cases.append(case_of([path]))
-        else:
-            groups[path.parent / stem].append((number, path))
-    endings = {tuple(sorted(number for number, _ in files)) for files in groups.values()}
-    # Several scans that all count from _0000 alike have that many channels, even if the model takes fewer.
-    if len(groups) > 1 and len(endings) == 1 and (shared := endings.pop()) == tuple(range(len(shared))):
-        channels = len(shared)
-    for name, files in groups.items():
-        numbers, paths = zip(*sorted(files), strict=True)
-        if numbers[-1] < channels and len(set(numbers)) == len(numbers):
-            cases.append(Case(name.name, paths))
-        else:
-            cases += [Case(case_id(path), (path,)) for path in paths]
-    return cases
-
-
-def _scans_in(folder: Path, *names: str) -> list[Path]:
-    found = subfolder(folder, names)
-    return find_scans(found) if found else []
-
-
-def _with_suffix(folder: Path, *suffixes: str) -> list[Path]:
-    return [path for path in entries(folder) if path.suffix.lower() in suffixes and path.is_file()]
-
-
-def _only(folder: Path, files: list[Path]) -> Path:
-    if len(files) > 1:
-        raise MedvitError(
-            f"{folder} holds several data sets: {abridge([f.name for f in files])}. Give the path of one."
-        )
-    return files[0]

@@ -42,6 +42,12 @@ def read_mask(case: Case, image: Volume, label_grid: str = "strict") -> Volume:
     return Volume(data.copy("K") if min(data.strides) < 0 else data, image.affine, image.oriented, warnings)
 
 
+def label_type(low: int, high: int) -> type:
+    """The smallest integer type for these values that both torch and common viewers handle."""
+    fits = (kind for kind in (np.uint8, np.int16, np.int32) if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
+    return next(fits, np.int64)
+
+
 def _as_integers(data: np.ndarray, path: Path) -> np.ndarray:
     if data.dtype.kind == "f":
         for plane in np.moveaxis(data, -1, 0):
@@ -55,11 +61,9 @@ def _as_integers(data: np.ndarray, path: Path) -> np.ndarray:
                 )
             plane[...] = whole
     low, high = int(data.min()), int(data.max())
-    # torch can do little with unsigned types wider than a byte.
-    for dtype in (np.uint8, np.int8, np.int16, np.int32, np.int64):
-        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-            return data.astype(dtype, copy=False)
-    raise MedvitError(f"{path} holds values from {low:.3g} to {high:.3g}, which are too large for labels.")
+    if max(-low, high) > np.iinfo(np.int64).max:
+        raise MedvitError(f"{path} holds values from {low:.3g} to {high:.3g}, which are too large for labels.")
+    return data.astype(label_type(low, high), copy=False)
 
 
 def _resample(mask: Volume, image: Volume) -> np.ndarray:

@@ -12,11 +12,15 @@ def _apply(data: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return np.moveaxis(orientations.apply_orientation(np.moveaxis(data, 0, -1), steps), -1, 0)
 
 
-def to_ras(volume: Volume) -> Volume:
-    """A view of the volume whose axes run as nearly as they can to the right, the front and the top."""
-    steps = orientations.io_orientation(volume.affine)
+def reorient(volume: Volume, steps: np.ndarray) -> Volume:
+    """A view of the volume with its axes swapped and flipped by a nibabel orientation array."""
     affine = volume.affine @ orientations.inv_ornt_aff(steps, volume.data.shape[1:])
     return Volume(_apply(volume.data, steps), affine, volume.oriented, volume.warnings)
+
+
+def to_ras(volume: Volume) -> Volume:
+    """A view of the volume whose axes run as nearly as they can to the right, the front and the top."""
+    return reorient(volume, orientations.io_orientation(volume.affine))
 
 
 def from_ras(data: np.ndarray, affine: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
+from medvit.console import is_first
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 MAX_THREADS = 8  # each holds a whole volume
@@ -22,7 +24,7 @@ def map_cases(job: Callable[[Item], Result], items: Sequence[Item], description:
     pool = ThreadPoolExecutor(min(count_cores(), MAX_THREADS))
     try:
         results = pool.map(job, items)
-        quiet = not console.is_terminal or os.environ.get("RANK", "0") != "0"
+        quiet = not console.is_terminal or not is_first()
         return list(results if quiet else track(results, description, len(items), console=console, transient=True))
     finally:
         pool.shutdown(cancel_futures=True)

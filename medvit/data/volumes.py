@@ -13,7 +13,6 @@ from medvit.data.files import (
     FORMATS,
     ITK_SUFFIXES,
     NIBABEL_SUFFIXES,
-    case_id,
     describe_missing,
     exists,
     is_dicom_file,
@@ -24,8 +23,6 @@ from medvit.data.itk import itk_files, read_itk
 from medvit.data.nifti import nifti_files, read_nifti
 from medvit.data.npz import open_array
 from medvit.errors import MedvitError
-
-__all__ = ["case_id", "read_file", "read_image", "source_files", "write_volume"]
 
 
 def read_image(case: Case) -> Volume:

@@ -70,7 +70,6 @@ class ConvStem(nn.Module):
         if len(widths) != len(strides):
             raise MedvitError(f"stem_widths has {len(widths)} entries and stem_strides {len(strides)}. Match them.")
         check_choice("stem_activation", activation, ["relu", "gelu"])
-        self.widths, self.strides = list(widths), list(strides)
         inputs = [in_channels, *widths]
         self.residual = [i > 0 and inputs[i] == widths[i] and max(strides[i]) == 1 for i in range(len(widths))]
         self.layers = nn.ModuleList(

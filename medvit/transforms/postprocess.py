@@ -8,6 +8,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from medvit.data.masks import label_type
 from medvit.data.orientation import from_ras
 from medvit.data.plan import Plan
 from medvit.transforms.resample import ROWS, resize_stream
@@ -53,9 +54,7 @@ class RestoreMask:
 
     def __init__(self, plan: Plan, largest_component: Sequence[int] = (), probabilities: bool = False) -> None:
         self.plan, self.largest_component, self.probabilities = plan, largest_component, probabilities
-        lowest, highest = min(plan.label_values), max(plan.label_values)
-        fits = (t for t in (np.uint8, np.int16, np.int32) if np.iinfo(t).min <= lowest and highest <= np.iinfo(t).max)
-        self.values = np.array(plan.label_values, next(fits, np.int64))
+        self.values = np.array(plan.label_values, label_type(min(plan.label_values), max(plan.label_values)))
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
         geometry, slabs = data["geometry"], [data["pred"]] if isinstance(data["pred"], Tensor) else data["pred"]

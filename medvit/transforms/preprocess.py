@@ -13,15 +13,16 @@ import torch
 import torch.nn.functional as F
 
 from medvit.data.case import Case
+from medvit.data.files import case_id
+from medvit.data.grids import MAX_VOXELS
 from medvit.data.masks import read_mask
 from medvit.data.orientation import to_ras
 from medvit.data.plan import Plan
 from medvit.data.survey import intensity_range
-from medvit.data.volumes import case_id, read_image
+from medvit.data.volumes import read_image
 from medvit.errors import MedvitError, abridge
 from medvit.transforms.resample import resize, resize_labels
 
-MAX_VOXELS = 2**31
 FAR_SPACING = 1.5
 FAR_SCALE = 5.0
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from medvit.data.case import Split
-from medvit.data.manifests import find_images, read_manifest
+from medvit.data.inputs import find_images
+from medvit.data.manifests import read_manifest
 from medvit.errors import MedvitError
 
 DICOM = bytes(128) + b"DICM"

@@ -31,7 +31,7 @@ def test_all_48_axis_orders_are_aligned(read):
         np.testing.assert_array_equal(read(stored.get_fdata(), stored.affine).data, LABELS[None])
 
 
-@pytest.mark.parametrize(("value", "dtype"), [(0, "uint8"), (-1, "int8"), (1053, "int16"), (2**24 + 1, "int32")])
+@pytest.mark.parametrize(("value", "dtype"), [(0, "uint8"), (-1, "int16"), (1053, "int16"), (2**24 + 1, "int32")])
 def test_values_are_exact_in_the_smallest_type(read, value, dtype):
     data = read(np.full(LABELS.shape, value, ">i4")).data
     assert data.dtype == dtype and (data == value).all()

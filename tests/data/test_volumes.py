@@ -11,8 +11,9 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 from medvit.data.case import Case
-from medvit.data.manifests import find_images
-from medvit.data.volumes import case_id, read_image, source_files, write_volume
+from medvit.data.files import case_id
+from medvit.data.inputs import find_images
+from medvit.data.volumes import read_image, source_files, write_volume
 from medvit.errors import MedvitError
 
 DATA = np.random.default_rng(0).integers(0, 3000, (20, 24, 6)).astype(np.int16)

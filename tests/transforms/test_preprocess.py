@@ -8,7 +8,8 @@ from nibabel.orientations import apply_orientation, inv_ornt_aff
 from scipy.spatial.transform import Rotation
 
 from medvit.data.case import Case, Split
-from medvit.data.manifests import find_images, read_manifest
+from medvit.data.inputs import find_images
+from medvit.data.manifests import read_manifest
 from medvit.data.planner import Wishes, make_plan
 from medvit.data.survey import survey
 from medvit.errors import MedvitError
