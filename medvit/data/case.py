@@ -43,22 +43,26 @@ class Manifest:
     """A labelled data set, its cases sorted by id.
 
     Attributes:
-        label_names: the name of each mask value, where the manifest gives them.
+        label_names: the name of each mask value or class number, where the manifest gives them.
+        label_values: every mask value that the manifest declares, alone or in a region.
         regions: overlapping structures, each a name and its mask values, from the outermost inwards.
         modalities: each channel's name, such as `CT`, where the manifest gives them.
         folds: the manifest's own folds, if it lists any.
         problems: one sentence for each case that had to be left out. Training refuses a manifest that has any.
+        warnings: one sentence for each thing that the user may have meant to count, and that does not.
     """
 
     source: Path
     task: str
     cases: tuple[Case, ...]
     label_names: Mapping[int, str] = field(default_factory=dict)
+    label_values: tuple[int, ...] = ()
     regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     ignore_label: int | None = None
     modalities: tuple[str, ...] = ()
     folds: tuple[Split, ...] = ()
     problems: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,8 @@ class Volume:
     @property
     def spacing(self) -> tuple[float, ...]:
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def voxel_mm3(self) -> float:
+        """Less than the product of the spacings where a gantry tilt shears the grid."""
+        return abs(float(np.linalg.det(self.affine[:3, :3])))

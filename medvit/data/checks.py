@@ -1,9 +1,9 @@
 """What is wrong with a surveyed data set as a whole, each fault as a sentence."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from medvit.data.case import Case, Split
+from medvit.data.case import Case, Manifest, Split
 from medvit.data.plan import Plan
 from medvit.data.survey import Facts
 from medvit.errors import abridge
@@ -20,17 +20,44 @@ def channel_problems(facts: Mapping[str, Facts], expected: int | None = None) ->
     ]
 
 
-def leaks(facts: Mapping[str, Facts], split: Split) -> list[str]:
-    """A sentence for each image that is trained on and also, under another name, held out."""
-    trained = defaultdict(list)
-    for name in split.train:
-        if name in facts:
-            trained[facts[name].image_digest].append(name)
+def leaks(facts: Mapping[str, Facts], *splits: Split) -> list[str]:
+    """A sentence for each image that one of the splits trains on and also, under another name, holds out."""
+    twins = {}
+    for split in splits:
+        trained = {facts[name].image_digest: name for name in reversed(split.train) if name in facts}
+        for name in (*split.val, *split.test):
+            if name in facts and facts[name].image_digest in trained:
+                twins[name] = trained[facts[name].image_digest]
     return [
-        f"{name}: is held out, and its image is identical to the training case {trained[facts[name].image_digest][0]}."
+        f"{name}: is held out, and its image is identical to the training case {twin}."
         " Remove one, give both the same patient, or set allow_duplicates: true."
-        for name in (*split.val, *split.test)
-        if name in facts and facts[name].image_digest in trained
+        for name, twin in twins.items()
+    ]
+
+
+def undeclared_labels(manifest: Manifest, facts: Mapping[str, Facts]) -> list[str]:
+    """Cases with a mask value that the manifest does not declare, if it declares any."""
+    if not any(manifest.label_values):
+        return []
+    known = {0, manifest.ignore_label, *manifest.label_values}
+    return [
+        f"{name}: its mask has the value {abridge(unknown)}, and {manifest.source} declares "
+        f'{abridge(manifest.label_values, 20)}. Mend the mask, add the value to "labels", or set ignore_label.'
+        for name, case in facts.items()
+        if (unknown := sorted(set(case.voxels) - known))
+    ]
+
+
+def unmixed_labels(manifest: Manifest, facts: Mapping[str, Facts]) -> list[str]:
+    """A warning if undeclared mask values never share a case, as when one structure is 1 here and 255 there."""
+    held = {name: set(case.voxels) - {0, manifest.ignore_label} for name, case in facts.items()}
+    examples = {value: name for name, values in reversed(held.items()) for value in values}
+    if any(manifest.label_values) or manifest.regions or len(examples) < 2 or max(map(len, held.values())) > 1:
+        return []
+    found = abridge([f"{value} (as in {name})" for value, name in sorted(examples.items())])
+    return [
+        f"The mask values {found} never share a case, and each becomes a class. "
+        "If they mean one structure, give it one value. If not, name them in a dataset.json."
     ]
 
 

@@ -65,7 +65,7 @@ def read_datalist(path: Path) -> Manifest:
     if listing.task == "classification":
         names = {str(value): name for value, name in labels["label_names"].items()}
         listing.cases = [replace(c, class_name=names.get(str(c.class_name), c.class_name)) for c in listing.cases]
-        labels = {}
+        labels = {"label_names": labels["label_names"]}
     return _with_folds(listing.manifest(modalities=modalities, **labels))
 
 
@@ -91,6 +91,7 @@ def _labels(path: Path, labels: Any) -> dict[str, Any]:
         regions = {name: values for name, values in sorted(named, key=lambda pair: -len(pair[1])) if any(values)}
     return {
         "label_names": dict(sorted((values[0], name) for name, values in named if len(values) == 1)),
+        "label_values": tuple(sorted({value for _, values in named for value in values})),
         "regions": regions,
         "ignore_label": ignored[0] if ignored else None,
     }
@@ -114,7 +115,11 @@ def _with_folds(manifest: Manifest) -> Manifest:
     unknown = sorted({name for train, val in sides for name in train | val} - ids)
     problems = (f"{path} names cases that are not in the data set: {abridge(unknown)}.",) if unknown else ()
     splits = tuple(Split(tuple(sorted(train & ids)), tuple(sorted(val & ids))) for train, val in sides)
-    return replace(manifest, folds=splits, problems=manifest.problems + problems)
+    used = {name for train, val in sides for name in train | val}
+    unused = [case.id for case in manifest.cases if case.id not in used and case.split != "test"]
+    warning = f"{path} has {abridge(unused)} in no fold, so no fold uses them. Add them, or delete the file."
+    warnings = (*manifest.warnings, warning) if unused else manifest.warnings
+    return replace(manifest, folds=splits, problems=manifest.problems + problems, warnings=warnings)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -22,7 +22,7 @@ def dicom_files(folder: Path) -> list[Path]:
 
 
 def read_dicom(path: Path, dtype: type | None) -> Volume:
-    """A folder of slices, or one file that holds all the frames."""
+    """A folder with one file for each slice."""
     files = dicom_files(path) if path.is_dir() else [path]
     if not files:
         raise MedvitError(f"{path} is a folder without DICOM files. Give a volume file or the folder of one series.")
@@ -30,10 +30,14 @@ def read_dicom(path: Path, dtype: type | None) -> Volume:
     for file in files:
         with _naming(file):
             readers.append(read_header(file, "GDCMImageIO"))
+        # ITK takes the frames to be evenly spaced and in order, and does not show their own positions.
+        if readers[-1].GetSize()[2] > 1:
+            raise MedvitError(
+                f"{file} is a multi-frame DICOM file, whose slice order and gaps medvit cannot check. "
+                "Convert it to NIfTI with dcm2niix."
+            )
     if len(readers) == 1:
-        if readers[0].GetSize()[2] == 1:
-            raise MedvitError(f"{files[0]} is a single DICOM slice. Give the folder that holds the whole series.")
-        return Volume(read_voxels(readers[0], dtype), affine_of(readers[0]))
+        raise MedvitError(f"{files[0]} is a single DICOM slice. Give the folder that holds the whole series.")
     _check_one_stack(path, readers)
     x, y, z, channels = check_shape(path, (*readers[0].GetSize()[:2], len(readers), readers[0].GetNumberOfComponents()))
     order, affine, warnings = _stack_geometry(path, np.array([affine_of(reader) for reader in readers]))
@@ -68,8 +72,6 @@ def _check_one_stack(folder: Path, readers: list[Any]) -> None:
     plane = affine_of(first)[:3, :2]
     for reader in readers:
         name = Path(reader.GetFileName()).name
-        if reader.GetSize()[2] > 1:
-            raise MedvitError(f"{folder} holds several files, and {name} is a whole volume. Give that file by itself.")
         if not (_tag(reader, _POSITION) and _tag(reader, _ORIENTATION)):
             raise MedvitError(f"{folder}: {name} has no position or orientation, so the slices cannot be ordered.")
         if reader.GetSize() != first.GetSize() or not np.allclose(affine_of(reader)[:3, :2], plane, atol=1e-3):

@@ -29,10 +29,10 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
         raise MedvitError(f"{path} cannot be read: {error.strerror}.") from error
     if len(content) > max_bytes:
         raise MedvitError(f"{path} is larger than {max_bytes / 2**20:g} MiB, the limit for this kind of file.")
-    # Paths and ids look like noise to the detector, so no candidate is dropped for that.
-    matches = from_bytes(content, cp_isolation=ENCODINGS, threshold=float("inf"), preemptive_behaviour=False)
-    # Its own ranking reads a short UTF-8 file as cp1252 at times.
-    match = min(matches, key=lambda found: "utf_8" not in found.could_be_from_charset, default=None)
+    # Paths and ids look like noise to the detector, so it samples next to nothing and drops no candidate for that.
+    match = from_bytes(
+        content, cp_isolation=ENCODINGS, steps=1, chunk_size=1, threshold=float("inf"), preemptive_behaviour=False
+    ).best()
     if match is None or "\0" in str(match):
         raise MedvitError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     return str(match)

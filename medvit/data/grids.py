@@ -21,6 +21,8 @@ TOLERANCE_VOXELS = 0.1
 def check_shape(path: Path, shape: Sequence[int]) -> tuple[int, int, int, int]:
     """(x, y, z, channels) for the shape in a header, if a volume of that shape can be read."""
     shape = [int(size) for size in shape]
+    if len(shape) == 2:
+        raise MedvitError(f"{path} is a 2D image of {_times(shape)} pixels, not a 3D volume.")
     if len(shape) < 3 or min(shape) < 1:
         raise MedvitError(f"{path} has the shape {_times(shape)}, which is not a 3D volume.")
     if math.prod(shape) > MAX_VOXELS:
@@ -45,10 +47,17 @@ def same_places(affine: np.ndarray, reference: np.ndarray, shape: Sequence[int])
     return bool(np.abs(apply_affine(np.linalg.inv(reference) @ affine, points) - points).max() <= TOLERANCE_VOXELS)
 
 
-def reorder_like(volume: Volume, reference: Volume) -> Volume:
-    """A view of `volume` with its axes swapped and flipped to run as those of `reference` do."""
+def reorder_like(volume: Volume, reference: Volume, path: Path) -> Volume:
+    """A view of `volume`, from the file at `path`, with its axes swapped and flipped to run as `reference`'s do."""
     if not (volume.oriented and reference.oriented) and volume.data.shape[1:] == reference.data.shape[1:]:
-        return Volume(volume.data, reference.affine, reference.oriented, volume.warnings)
+        warnings = volume.warnings
+        if difference := grid_difference(volume, reference):
+            lacking = "its image has" if volume.oriented else "it has" if reference.oriented else "both have"
+            warnings += (
+                f"{path} is matched to its image voxel by voxel, since {lacking} no orientation, "
+                f"though their headers differ ({difference}). Check that they line up.",
+            )
+        return Volume(volume.data, reference.affine, reference.oriented, warnings)
     return reorient(volume, io_orientation(np.linalg.inv(reference.affine) @ volume.affine))
 
 

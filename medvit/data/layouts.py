@@ -1,5 +1,6 @@
 """The layouts without a JSON file: paired folders, class folders, tables and MedMNIST archives."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,9 @@ from medvit.data.tables import read_table
 from medvit.errors import MedvitError, abridge, nearest
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+
+_IMAGE_NAME = re.compile(r"(img|image|scan|volume)s?")
+_MASK_NAME = re.compile(r"(label|mask|seg|segmentation|annotation|gt|ground.?truth)s?")
 
 
 def list_pairs(source: Path, folder: Path, channels: int | None = None) -> Listing | None:
@@ -77,7 +81,29 @@ def read_class_folders(folder: Path) -> Manifest | None:
         split = SPLIT_NAMES[parts[0].lower()] if depth else None
         name = cell_text(parts[depth]) or parts[depth]
         listing.cases.append(Case(case_id(path), (path,), class_name=name, split=split))
+    if sign := _sign_of_masks(folder, listing.cases):
+        raise MedvitError(
+            f"{folder} looks like a segmentation data set, not class folders: {sign}. Name the folders images/ and "
+            "labels/, with the same file name for a case in both, or list the files in a dataset.json or in a CSV "
+            "with image and label columns. A CSV also serves if these are classes."
+        )
     return listing.manifest() if listing.cases else None
+
+
+def _sign_of_masks(folder: Path, cases: list[Case]) -> str:
+    """What suggests that the would-be classes are images and masks, or cases that hold both; empty if nothing does."""
+    classes: dict[str, list[Path]] = defaultdict(list)
+    for case in cases:
+        classes[str(case.class_name)].append(case.images[0].relative_to(folder))
+    for name in classes:
+        if _MASK_NAME.fullmatch(name.lower()) or _IMAGE_NAME.fullmatch(name.lower()):
+            return f"it has a folder named {name}"
+    mixed = []
+    for paths in classes.values():
+        masks = [path for path in paths if any(map(_MASK_NAME.fullmatch, re.findall("[a-z]+", str(path).lower())))]
+        if 0 < len(masks) < len(paths):
+            mixed.append(masks[0])
+    return f"it has masks among its scans, such as {mixed[0]}" if 2 * len(mixed) > len(classes) else ""
 
 
 def read_case_table(path: Path) -> Manifest:

@@ -22,6 +22,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+PATIENT_COLUMN = re.compile(r"(patient|subject|participant)[ _-]?(id|no|number|name)?")
 
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0+")
@@ -83,9 +84,11 @@ class Listing:
         self.source, self.task = source, task
         self.cases: list[Case] = []
         self.problems: list[str] = []
+        self.fields: set[str] = set()
 
     def add_record(self, where: str, images: Sequence[str], record: dict[str, Any]) -> None:
         """Add a row of a table or an entry of a datalist, with its `label`, `patient`, `fold` and `split`."""
+        self.fields.update(record)
         if not images or not all(images):
             self.problems.append(f"{where} names no image.")
             return
@@ -133,7 +136,12 @@ class Listing:
         patients = _usual_spellings(case.patient for case in cases)
         cases = [replace(case, class_name=classes[case.class_name], patient=patients[case.patient]) for case in cases]
         cases.sort(key=lambda case: case.id)
-        return Manifest(self.source, self.task, tuple(cases), problems=tuple(problems), **details)
+        warnings = tuple(
+            f"{self.source}: {name} is not used, so a patient may be on both sides of a split. Rename it to patient."
+            for name in sorted(self.fields)
+            if PATIENT_COLUMN.fullmatch(name) and "patient" not in self.fields
+        )
+        return Manifest(self.source, self.task, tuple(cases), problems=tuple(problems), warnings=warnings, **details)
 
 
 def _usual_spellings(names: Iterable[str | None]) -> dict[str | None, str | None]:

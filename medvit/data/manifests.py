@@ -1,17 +1,22 @@
 """Recognising a data set's layout."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from medvit.data.case import Manifest
 from medvit.data.datalists import read_datalist
 from medvit.data.files import entries, existing, only_data_set, with_suffix
 from medvit.data.layouts import TABLE_SUFFIXES, list_pairs, read_archive, read_case_table, read_class_folders
-from medvit.data.tables import MissingColumns
+from medvit.data.listing import PATIENT_COLUMN
+from medvit.data.tables import MissingColumns, find_columns
 from medvit.errors import MedvitError, abridge, check_choice
 from medvit.networks.presets import TASKS
 
 _READERS = {".json": read_datalist, ".npz": read_archive, **dict.fromkeys(TABLE_SUFFIXES, read_case_table)}
+_SPLIT_COLUMN = re.compile(f"fold|split|{PATIENT_COLUMN.pattern}")
 _LAYOUTS = (
     "a dataset.json, images/ beside labels/, a CSV with image and label columns, "
     "one folder for each class, or a MedMNIST .npz"
@@ -23,6 +28,31 @@ def read_manifest(path: Path, task: str | None = None) -> Manifest:
     if task is not None:
         check_choice("task", task, TASKS)
     path = existing(path)
+    manifest = _choose(path, task)
+    if path.is_dir() or path.name == "dataset.json":
+        unused = _unused_tables(path if path.is_dir() else path.parent, manifest)
+        manifest = replace(manifest, warnings=(*manifest.warnings, *unused))
+    return manifest
+
+
+def _unused_tables(folder: Path, manifest: Manifest) -> Iterator[str]:
+    """A warning for each other table in the folder with patients, folds or splits that the manifest lacks."""
+    known = {
+        "fold": bool(manifest.folds) or any(case.fold is not None for case in manifest.cases),
+        "split": any(case.split in ("val", "test") for case in manifest.cases),
+    }
+    has_patients = any(case.patient for case in manifest.cases)
+    for table in with_suffix(folder, *TABLE_SUFFIXES):
+        with suppress(MedvitError):  # A file that is no table says nothing about the split.
+            unused = [name for name in find_columns(table, _SPLIT_COLUMN) if not known.get(name, has_patients)]
+            if unused and table != manifest.source:
+                yield (
+                    f"{table} is not used, so its {abridge(unused)} cannot shape the split. To use it, give it image "
+                    "and label columns, name the others patient, fold or split, and make it the dataset_dir."
+                )
+
+
+def _choose(path: Path, task: str | None) -> Manifest:
     other = None
     for manifest in _manifests(path):
         if manifest.task == (task or "segmentation"):

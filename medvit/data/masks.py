@@ -24,11 +24,8 @@ def read_mask(case: Case, image: Volume, label_grid: str = "strict") -> Volume:
     mask = read_file(path)
     if len(mask.data) > 1:
         raise MedvitError(f"{path} has {len(mask.data)} channels. Save it as one volume with a value for each class.")
-    warnings = mask.warnings
-    if mask.oriented != image.oriented and mask.data.shape[1:] == image.data.shape[1:]:
-        warnings += (f"Only one of {path} and its image has an orientation, so they are matched voxel by voxel.",)
-    mask = reorder_like(replace(mask, data=_as_integers(mask.data, path)), image)
-    data = mask.data
+    mask = reorder_like(replace(mask, data=_as_integers(mask.data, path)), image, path)
+    data, warnings = mask.data, mask.warnings
     if difference := grid_difference(mask, image):
         problem = f"{path} is on another grid than its image ({difference})"
         if label_grid == "strict":

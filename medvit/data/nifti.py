@@ -53,7 +53,8 @@ def _geometry(path: Path, image: Any) -> tuple[np.ndarray, bool, tuple[str, ...]
     header = image.header
     affine, warnings = np.array(image.affine, dtype=float), []
     if not isinstance(header, nibabel.Nifti1Header):
-        return affine, isinstance(image, nibabel.MGHImage), ()
+        has_spm_affine = "mat" in image.file_map and Path(image.file_map["mat"].filename).exists()
+        return affine, has_spm_affine or isinstance(image, nibabel.MGHImage), ()
     if header["sform_code"] and header["qform_code"]:
         try:
             qform = header.get_qform()

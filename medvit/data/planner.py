@@ -1,5 +1,6 @@
 """Makes a plan from the training cases."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from medvit.data.case import Manifest, Split
 from medvit.data.mirroring import safe_mirror_axes
 from medvit.data.plan import Channel, Plan
 from medvit.data.survey import Facts
-from medvit.errors import MedvitError, abridge, describe_invalid
+from medvit.errors import MedvitError, abridge, check_choice, describe_invalid
 from medvit.networks.factory import MAX_HALVINGS
 from medvit.networks.grids import halvings, product
 
@@ -28,6 +29,7 @@ class Wishes:
     """What the user has fixed. None leaves it to the planner.
 
     Attributes:
+        positive_class: which of two classes comes second, and so is the one that scores call positive.
         size_multiple: what the network needs each axis to be a multiple of, given the longest.
         follows_strides: whether that need shrinks along an axis that is halved less often.
     """
@@ -36,6 +38,7 @@ class Wishes:
     roi_size: Sequence[int] | None = None
     normalization: Sequence[str] | None = None
     mirror_axes: Sequence[int] | None = None
+    positive_class: str | None = None
     size_multiple: Callable[[int], Sequence[int]] = lambda longest: (8, 8, 8)
     follows_strides: bool = True
 
@@ -48,7 +51,7 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
     spacings = np.array([case.spacing for case in cases])
     extents = spacings * [case.shape for case in cases]
     segments = manifest.task == "segmentation"
-    labels = _mask_labels(manifest, facts, cases) if segments else _class_labels(manifest, classes)
+    labels = _mask_labels(manifest, facts, cases) if segments else _class_labels(manifest, classes, wishes)
     spacing = np.array(wishes.spacing or _typical_spacing(spacings))
     spacing, roi_size = (_patch_grid if segments else _whole_grid)(extents, spacing, wishes)
     mirror_axes = wishes.mirror_axes
@@ -62,7 +65,7 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
                 "roi_size": roi_size,
                 "strides": halvings(roi_size, spacing.tolist(), MAX_HALVINGS),
                 "mirror_axes": mirror_axes,
-                "channels": _channels(cases, manifest.modalities, wishes.normalization),
+                "channels": _channels(cases, manifest, wishes.normalization),
                 "seen_spacing": (spacings.min(0).tolist(), spacings.max(0).tolist()),
                 "oriented": all(case.oriented for case in cases),
                 **labels,
@@ -87,15 +90,26 @@ def _mask_labels(manifest: Manifest, facts: Mapping[str, Facts], training: Seque
     }
 
 
-def _class_labels(manifest: Manifest, training: Sequence[str | None]) -> dict[str, Any]:
+def _class_labels(manifest: Manifest, training: Sequence[str | None], wishes: Wishes) -> dict[str, Any]:
     def natural(name: str) -> list[Any]:
         return [int(part) if i % 2 else part.casefold() for i, part in enumerate(re.split(r"(\d+)", name))]
 
     names = sorted(sorted({str(case.class_name) for case in manifest.cases}), key=natural)
+    if numbers := {name.casefold(): value for value, name in manifest.label_names.items()}:
+        # A class that the manifest left unnamed goes by its number.
+        numbers = {name: int(name) for name in names if re.fullmatch(r"-?[0-9]{1,9}", name)} | numbers
+        names.sort(key=lambda name: numbers.get(name.casefold(), math.inf))
     if len(names) < 2:
         raise MedvitError(f"Every case in {manifest.source} has the class {names[0]!r}. Two classes are the least.")
     if missing := sorted(set(names) - set(training)):
         raise MedvitError(f"No training case has the class {abridge(missing)}. Add cases, or leave that class out.")
+    if wishes.positive_class is not None:
+        if len(names) > 2:
+            raise MedvitError(
+                f"positive_class needs two classes, and {manifest.source} has {len(names)}. Leave it out."
+            )
+        check_choice("positive_class", wishes.positive_class, names)
+        names.sort(key=lambda name: name == wishes.positive_class)
     return {"classes": names}
 
 
@@ -142,23 +156,24 @@ def _whole_grid(extents: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> tup
     return spacing if wishes.spacing else np.maximum(spacing, extent / roi_size), roi_size.tolist()
 
 
-def _channels(cases: Sequence[Facts], modalities: Sequence[str], wished: Sequence[str] | None) -> list[Channel]:
+def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] | None) -> list[Channel]:
     ranges = np.array([case.ranges for case in cases])
     count = ranges.shape[1]
     kinds = list(wished or [""])
     kinds *= count if len(kinds) == 1 else 1
     if len(kinds) != count:
         raise MedvitError(f"normalization has {len(kinds)} entries and the scans have {count} channel(s). Match them.")
+    labelled = [case for case in cases if set(case.centres) - {manifest.ignore_label} or not case.voxels]
     channels = []
     for i, kind in enumerate(kinds):
-        name = modalities[i] if i < len(modalities) else f"channel {i}"
+        name = manifest.modalities[i] if i < len(manifest.modalities) else f"channel {i}"
         low, high = ranges[:, i, 0], ranges[:, i, 2]
         hounsfield = -4100 < np.median(low) < AIR_HU and np.median(high) < TISSUE_HU
         named = name.upper() in ("CT", "CTA", "CBCT")
         kind = kind or ("ct" if named or (hounsfield and not name.upper().startswith("MR")) else "zscore")
         entry: dict[str, Any] = {"seen_low": (low.min(), low.max()), "seen_high": (high.min(), high.max())}
         if kind == "ct":
-            values = np.concatenate([case.foreground[i] for case in cases if case.centres or not case.voxels])
+            values = np.concatenate([case.foreground[i] for case in labelled])
             clip = np.percentile(values, [0.5, 99.5]).round(2)
             # Structures of one flat value would clip the whole scan to a constant.
             clip = clip if clip[0] < clip[1] else np.array([low.min(), high.max()])

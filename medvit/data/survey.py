@@ -18,7 +18,7 @@ from medvit.data.parallel import map_cases
 from medvit.data.volumes import read_image, source_files
 from medvit.errors import MedvitError
 
-SURVEY_VERSION = 1
+SURVEY_VERSION = 2
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -31,7 +31,7 @@ class Facts(BaseModel, frozen=True):
     Attributes:
         image_digest, mask_digest: of the voxels, whatever file or axis order they came in.
         ranges: each channel's 0.5th percentile, median and 99.5th percentile.
-        foreground: evenly spaced quantiles of each channel, under the mask where there is one.
+        foreground: evenly spaced quantiles of each channel, under the mask, less its ignored voxels, if any are left.
         centres: each mask value's centre of mass, from -0.5 to 0.5 along each axis.
         thumbnail: a classification case's coarse means and maxima, for the mirror test.
     """
@@ -67,7 +67,7 @@ def _thin(values: np.ndarray) -> np.ndarray:
     return values[(slice(None, None, step),) * values.ndim]
 
 
-def measure(case: Case, label_grid: str) -> Facts:
+def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Facts:
     stored = read_image(case)
     image = to_ras(stored)
     warnings, inside, mask_digest, thumbnail = stored.warnings, None, "", []
@@ -78,7 +78,8 @@ def measure(case: Case, label_grid: str) -> Facts:
         labels = np.ascontiguousarray(mask.data[0])
         voxels, centres = _measure_labels(labels, case.mask)
         warnings, mask_digest = warnings + mask.warnings, digest(labels)
-        inside = labels != 0 if centres else None
+        if set(centres) - {ignore_label}:
+            inside = (labels != 0) & (labels != (ignore_label or 0))
     else:
         thumbnail = _thumbnail(image.data)
     levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
@@ -122,7 +123,9 @@ def _thumbnail(data: np.ndarray) -> list[float]:
     return torch.cat(pooled).double().round(decimals=4).flatten().tolist()
 
 
-def survey(cases: Sequence[Case], cache_dir: Path, label_grid: str = "strict") -> tuple[dict[str, Facts], list[str]]:
+def survey(
+    cases: Sequence[Case], cache_dir: Path, label_grid: str = "strict", ignore_label: int | None = None
+) -> tuple[dict[str, Facts], list[str]]:
     """The facts of each readable case, and a sentence for each problem. Unchanged files are not read again."""
 
     def examine(case: Case) -> Facts | str:
@@ -132,11 +135,12 @@ def survey(cases: Sequence[Case], cache_dir: Path, label_grid: str = "strict") -
             return f"{case.id}: {error}"
         # ctime moves even where a copy has kept the size and the modification time.
         stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-        path = cache_dir / "survey" / f"{digest(SURVEY_VERSION, stamps, case.row, case.mask is None, label_grid)}.json"
+        key = digest(SURVEY_VERSION, stamps, case.row, case.mask is None, label_grid, ignore_label)
+        path = cache_dir / "survey" / f"{key}.json"
         with suppress(FileNotFoundError, ValidationError):
             return Facts.model_validate_json(path.read_bytes())
         try:
-            facts = measure(case, label_grid)
+            facts = measure(case, label_grid, ignore_label)
         except MedvitError as error:
             return f"{case.id}: {error}"
         write_text(path, facts.model_dump_json())

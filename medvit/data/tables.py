@@ -55,6 +55,12 @@ def read_table(path: Path, required_columns: Sequence[str], optional_columns: Se
     return rows
 
 
+def find_columns(path: Path, name: re.Pattern[str]) -> list[str]:
+    """The lower-case column names that match, in a table of which nothing else is known."""
+    rows = _possible_headers(path, read_text(path))
+    return max(([cell for cell in cells if name.fullmatch(cell)] for _, _, cells in rows), key=len, default=[])
+
+
 def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """Write a UTF-8 CSV with every key of the rows as a column. No text in it runs as a formula."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
@@ -93,13 +99,19 @@ def _records(path: Path, text: str, delimiter: str, skip_spaces: bool) -> Iterat
         raise MedvitError(f"{path}, line {line + 1}: {error}. Check the quotes in that row.") from error
 
 
-def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, line and names of the widest early row that has the required columns."""
+def _possible_headers(path: Path, text: str) -> list[tuple[str, int, list[str]]]:
+    """The delimiter, line and names of each early row, under each delimiter."""
     candidates = []
     for delimiter in DELIMITERS:
         with suppress(MedvitError):  # A wrong delimiter upsets the quoting.
             for line, cells in islice(_records(path, text, delimiter, skip_spaces=True), MAX_TITLE_ROWS + 1):
                 candidates.append((delimiter, line, [_column_name(cell) for cell in cells]))
+    return candidates
+
+
+def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
+    """The widest early row that has the required columns."""
+    candidates = _possible_headers(path, text)
     best = max(candidates, key=lambda c: (len(set(required) & set(c[2])), len(set(c[2]) - {""})), default=(",", 0, []))
     if missing := [name for name in required if name not in best[2]]:
         found = abridge([name[:40] for name in best[2] if name], 12) or "nothing"

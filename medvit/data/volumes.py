@@ -35,7 +35,7 @@ def read_image(case: Case) -> Volume:
     data = np.empty((len(case.images), *first.data.shape[:0:-1]), np.float32).transpose(0, 3, 2, 1)
     warnings: list[str] = []
     for index, other in enumerate(case.images):
-        channel = reorder_like(_make_finite(read_file(other, np.float32), other), first) if index else first
+        channel = reorder_like(_make_finite(read_file(other, np.float32), other), first, other) if index else first
         if len(channel.data) > 1:
             raise MedvitError(f"{other} holds {len(channel.data)} channels, but each file of {case.id} must hold one.")
         if difference := grid_difference(channel, first):
@@ -78,16 +78,24 @@ def source_files(case: Case) -> list[Path]:
     return [file for path in (*case.images, case.mask) if path for file in _files_of(path)]
 
 
-def write_volume(path: Path, data: np.ndarray, affine: np.ndarray) -> None:
-    """Write (x, y, z) or (channels, x, y, z) as NIfTI in millimetres. One channel makes a 3D file."""
+def write_volume(path: Path, data: np.ndarray, affine: np.ndarray, oriented: bool = True) -> None:
+    """Write (x, y, z) or (channels, x, y, z) as NIfTI in millimetres. One channel makes a 3D file.
+
+    Without an orientation only the spacing is written, so that each reader guesses as it does for the scan.
+    """
     if data.ndim == 4:
         data = data[0] if len(data) == 1 else np.moveaxis(data, 0, -1)
     if data.dtype in (np.bool_, np.float16):  # NIfTI has neither.
         data = data.astype(np.uint8 if data.dtype == np.bool_ else np.float32)
-    image = nibabel.Nifti1Image(data, affine, dtype=data.dtype)
-    # Readers differ in which of the two they prefer.
-    image.set_qform(affine, code="scanner")
-    image.set_sform(affine, code="scanner")
+    # A MetaImage can give an origin without directions. ITK then takes the axes for LPS, and the origin must stay.
+    if oriented or ((np.diag(affine)[:2] < 0).all() and affine[:3, 3].any()):
+        image = nibabel.Nifti1Image(data, affine, dtype=data.dtype)
+        # Readers differ in which of the two they prefer.
+        image.set_qform(affine, code="scanner")
+        image.set_sform(affine, code="scanner")
+    else:
+        image = nibabel.Nifti1Image(data, None, dtype=data.dtype)
+        image.header.set_zooms([*np.linalg.norm(affine[:3, :3], axis=0), 1][: data.ndim])
     image.header.set_xyzt_units("mm")
     with atomic_path(path) as partial:
         nibabel.save(image, partial)

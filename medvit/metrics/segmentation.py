@@ -27,6 +27,7 @@ def score_case(
     classes: Mapping[str, Sequence[int]],
     ignore_label: int | None = None,
     tolerance_mm: float = 1.0,
+    voxel_mm3: float | None = None,
 ) -> list[dict[str, Any]]:
     """One row per class, with None for what is undefined.
 
@@ -34,11 +35,12 @@ def score_case(
         prediction, truth: label values, (x, y, z).
         classes: each foreground class or region, and the label values that make it up.
         ignore_label: voxels with this value in the truth belong to neither mask.
+        voxel_mm3: the affine's determinant. The default, the product of `spacing`, is too large on a sheared grid.
     """
     if prediction.shape != truth.shape:
         raise MedvitError(f"{case}: the prediction is {prediction.shape} and the label {truth.shape}. Use one grid.")
     counted = None if ignore_label is None else truth != ignore_label
-    voxel_ml = math.prod(map(float, spacing)) / 1000
+    voxel_ml = (voxel_mm3 or math.prod(map(float, spacing))) / 1000
     rows = []
     for name, values in classes.items():
         predicted, true = _mask(prediction, values, counted), _mask(truth, values, counted)

@@ -54,7 +54,9 @@ class RestoreMask:
 
     def __init__(self, plan: Plan, largest_component: Sequence[int] = (), probabilities: bool = False) -> None:
         self.plan, self.largest_component, self.probabilities = plan, largest_component, probabilities
-        self.values = np.array(plan.label_values, label_type(min(plan.label_values), max(plan.label_values)))
+        self.values: np.ndarray = np.array(
+            plan.label_values, label_type(min(plan.label_values), max(plan.label_values))
+        )
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
         geometry, slabs = data["geometry"], [data["pred"]] if isinstance(data["pred"], Tensor) else data["pred"]

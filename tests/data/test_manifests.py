@@ -213,3 +213,44 @@ def test_real_layouts(real_data):
     for name, counts in {"Task04_Hippocampus": (260, 130), "medmnist/vesselmnist3d.npz": (1908, 382)}.items():
         assert (len(read_manifest(real_data / name).cases), len(find_images(real_data / name))) == counts
     assert [case.class_name for case in read_manifest(real_data / "ixi").cases].count("F") == 68
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["img/img1.nii", "label/label1.nii"],
+        ["train/Image/a.nii", "train/Mask/a.nii"],
+        ["img/a.nii", "labels/a.nii"],
+        [f"BraTS_{i}/BraTS_{i}_{kind}.nii" for i in "12" for kind in ("flair", "t1", "seg")],
+        [f"s{i}/{name}.nii" for i in "12" for name in ("ct", "segmentations/liver")],
+    ],
+)
+def test_a_segmentation_set_is_not_taken_for_class_folders(make, names):
+    with pytest.raises(MedvitError, match="looks like a segmentation data set.*images/ and labels/"):
+        read_manifest(make(*names))
+
+
+def test_class_folders_may_hold_shapes_and_be_called_labels(make):
+    root = make("label_0/a.nii", "label_0/b.nii", "round/c_seg.nii", "round/d_seg.nii", "flat/e_masked.nii")
+    assert {case.class_name for case in read_manifest(root).cases} == {"label_0", "round", "flat"}
+
+
+@pytest.mark.parametrize("documents", [{}, {"dataset.json": {}}])
+def test_unused_patients_and_folds_are_named(make, documents):
+    root = make("images/a.nii", "labels/a.nii", documents={**documents, "ages.csv": "image,age\na,3\n"})
+    assert read_manifest(root).warnings == ()
+    (warning,) = read_manifest(make(documents={"folds.csv": ";Subject ID;Fold\n0;p;1\n"})).warnings
+    assert "folds.csv is not used, so its subject id, fold cannot" in warning
+
+
+@pytest.mark.parametrize(("column", "count"), [("patient_id", 1), ("Subject", 1), ("patient", 0)])
+def test_a_patient_column_by_another_name_is_named(make, column, count):
+    root = make("a.nii", documents={"t.csv": f"image,label,{column}\na.nii,x,p\n"})
+    assert [column.lower() in warning for warning in read_manifest(root).warnings] == [True] * count
+
+
+def test_cases_in_no_fold_are_named(make):
+    documents = {"dataset.json": {}, "splits_final.json": [{"train": ["a"], "val": ["b"]}]}
+    root = make(*(f"{folder}/{x}.nii" for x in "abcd" for folder in ("imagesTr", "labelsTr")), documents=documents)
+    (warning,) = read_manifest(root).warnings
+    assert "splits_final.json has c, d in no fold" in warning

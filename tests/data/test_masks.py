@@ -73,6 +73,18 @@ def test_a_mask_without_orientation_is_matched_by_index(read):
     assert "voxel by voxel" in mask.warnings[0]
 
 
+def test_an_spm_pair_is_oriented_by_its_mat_file(tmp_path):
+    mirrored = nib.affines.from_matvec(np.diag([-1.0, 1, 1]), [len(LABELS) - 1, 0, 0])
+    nib.save(nib.Spm2AnalyzeImage(LABELS, np.eye(4)), tmp_path / "a.img")
+    nib.save(nib.Spm2AnalyzeImage(LABELS[::-1], mirrored), tmp_path / "m.img")
+    case = Case("a", (tmp_path / "a.hdr",), tmp_path / "m.hdr")
+    mask = read_mask(case, read_image(case))
+    np.testing.assert_array_equal(mask.data[0], LABELS)
+    assert mask.oriented and not mask.warnings
+    (tmp_path / "m.mat").unlink()
+    assert "voxel by voxel" in read_mask(case, read_image(case)).warnings[0]
+
+
 @pytest.mark.parametrize(
     ("image", "mask", "label_grid"),
     [

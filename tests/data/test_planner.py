@@ -100,6 +100,11 @@ def test_class_names_are_in_natural_order():
     assert plan.classes == ["g1", "G2", "g10"]
 
 
+def test_numbered_classes_keep_their_order_where_only_some_are_named():
+    plan = plan_for([facts()] * 3, task="classification", classes=["a", "0", "z"], label_names={-1: "z", 1: "a"})
+    assert plan.classes == ["z", "0", "a"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -110,6 +115,10 @@ def test_class_names_are_in_natural_order():
         ({"train": [facts()], "wishes": Wishes(normalization=["ct", "ct"])}, "2 entries"),
         ({"train": [facts()], "wishes": Wishes(roi_size=[1024] * 3)}, "past the limit"),
         ({"train": [facts()], "task": "classification"}, "Two classes"),
+        (
+            {"train": [facts()] * 3, "task": "classification", "classes": "abc", "wishes": Wishes(positive_class="a")},
+            "positive_class needs two classes",
+        ),
         ({"train": [facts()], "val": [facts()], "task": "classification"}, "No training case has the class b"),
     ],
 )
@@ -133,6 +142,7 @@ MODELS = [(task, name) for task, name in MODELS if not name.endswith(("_base", "
 
 
 class Asked:
+    positive_class = None
     roi_size = spacing = normalization = mirror_axes = "auto"
 
     def __init__(self, task, model):

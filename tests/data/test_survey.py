@@ -37,7 +37,7 @@ def test_every_bad_case_is_listed_and_the_rest_are_measured(tmp_path):
 def test_only_changed_files_and_damaged_records_are_read_again(tmp_path, monkeypatch):
     cases, read = [save_case(tmp_path, name, IMAGE, MASK) for name in "ab"], []
     first, _ = survey(cases, tmp_path / "cache")
-    monkeypatch.setattr(module, "measure", lambda case, grid: read.append(case.id) or measure(case, grid))
+    monkeypatch.setattr(module, "measure", lambda case, *rest: read.append(case.id) or measure(case, *rest))
     assert survey(cases, tmp_path / "cache")[0] == first and not read
     before = cases[1].images[0].stat()
     save_case(tmp_path, "b", IMAGE + 1)

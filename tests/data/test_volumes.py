@@ -156,7 +156,11 @@ def test_unreadable_kinds_of_file(tmp_path):
     (tmp_path / "a.png").touch()
     save(tmp_path / "flat.nii", DATA[..., 0])
     save(tmp_path / "half.hdr").with_suffix(".img").unlink()
+    sitk.WriteImage(sitk.Image(8, 9, sitk.sitkUInt8), tmp_path / "flat.nrrd")
+    sitk.WriteImage(sitk.Image(8, 9, 4, sitk.sitkUInt16), tmp_path / "frames.dcm")
     for name, message in {
+        "flat.nrrd": "is a 2D image of 8x9",
+        "frames.dcm": "multi-frame .* dcm2niix",
         "big.nii": "the limit is",
         "big.nrrd": "the limit is",
         "a.png": "not in a format",
@@ -216,6 +220,40 @@ def test_written_volumes_read_the_same_elsewhere(tmp_path, dtype):
         np.testing.assert_allclose(affine, AFFINE, atol=1e-4)
     write_volume(path, np.stack([data, data + 1]), AFFINE)
     np.testing.assert_array_equal(nib.load(path).dataobj[..., 1], data + 1)
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.hdr", "a.nrrd", "a.mha"])
+def test_a_result_lies_on_its_unoriented_scan_in_itk(tmp_path, name):
+    headers = {
+        "a.nrrd": "NRRD0004\ntype: short\ndimension: 3\nsizes: 20 24 6\nspacings: 1 2 3\n"
+        "endian: little\nencoding: raw\n\n",
+        "a.mha": "NDims = 3\nDimSize = 20 24 6\nElementSpacing = 1 2 3\nOffset = 5 6 7\nElementType = MET_SHORT\n"
+        "ElementDataFile = LOCAL\n",
+    }
+    if name in headers:
+        (tmp_path / name).write_bytes(headers[name].encode() + DATA.tobytes("F"))
+    else:
+        image = (nib.Nifti1Image if name == "a.nii" else nib.AnalyzeImage)(DATA, None)
+        image.header.set_zooms((1, 2, 3))
+        nib.save(image, tmp_path / name)
+    volume = read(tmp_path / name)
+    write_volume(tmp_path / "out.nii.gz", volume.data, volume.affine, volume.oriented)
+    scan, result = (sitk.ReadImage(tmp_path / file) for file in (name, "out.nii.gz"))
+    assert not volume.oriented
+    np.testing.assert_allclose(itk_affine(result), itk_affine(scan))
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(result), sitk.GetArrayFromImage(scan))
+
+
+@pytest.mark.parametrize(("unit", "mm"), [("um", 0.001), ("µm", 0.001), ("microns", 0.001), ("cm", 10), ("px", 1)])
+def test_nrrd_units_become_millimetres(tmp_path, unit, mm):
+    header = (
+        "NRRD0004\ntype: uchar\ndimension: 3\nspace: right-anterior-superior\nsizes: 2 2 2\nencoding: raw\n"
+        f'space directions: (2,0,0) (0,3,0) (0,0,4)\nspace origin: (5,6,7)\nspace units: "{unit}" "{unit}" "{unit}"\n\n'
+    )
+    (tmp_path / "a.nrrd").write_bytes(header.encode() + bytes(8))
+    volume = read(tmp_path / "a.nrrd")
+    np.testing.assert_allclose(volume.affine[:3], mm * np.c_[np.diag([2, 3, 4]), [5, 6, 7]])
+    assert len(volume.warnings) == (unit == "px")
 
 
 def test_case_ids():

@@ -6,6 +6,7 @@ import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 from scipy.ndimage import gaussian_filter
 
+from medvit.data.case import Volume
 from medvit.data.tables import read_own_table, write_table
 from medvit.errors import MedvitError
 from medvit.metrics.segmentation import dice, score_case, summarize
@@ -102,3 +103,9 @@ def test_the_summary_counts_false_positives_and_survives_csv(tmp_path):
 def test_nothing_to_score_gives_none():
     summary = summarize([one(EMPTY, EMPTY)])
     assert (summary["mean_dice"], summary["mean_dice_interval"]) == (None, None)
+
+
+def test_a_gantry_tilt_does_not_add_volume():
+    sheared = Volume(EMPTY[None], np.array([[1, 0, 0, 0], [0, -1, 3, 0], [0, 0, 4, 0], [0, 0, 0, 1.0]]))
+    row = one(bar(0, 10), bar(0, 10), sheared.spacing, voxel_mm3=sheared.voxel_mm3)
+    assert row["truth_ml"] == row["predicted_ml"] == pytest.approx(10 * 10 * 40 / 1000)  # base times height
