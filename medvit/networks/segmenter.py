@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from medvit.networks import ops
 from medvit.networks.backbone import Backbone, Level
-from medvit.networks.grids import Size, product, shrink
+from medvit.networks.grids import Size, check_positive, product, shrink
 from medvit.networks.layers import ConvNorm, ConvStem, Linear
 
 MAX_WIDTH = 128
@@ -58,6 +58,7 @@ class Segmenter(nn.Module):
         self, backbone: Backbone, in_channels: int, num_classes: int, decoder_width: int = 16, norm: str = "batch"
     ) -> None:
         super().__init__()
+        check_positive(decoder_width=decoder_width)
         self.backbone = backbone
         finest = [*backbone.stem_levels, *backbone.levels][0].stride
         steps = _steps_below(finest)

@@ -27,7 +27,8 @@ def classifier(size=SIZE, **options):
         {"position": "both"},
         {"heads": 5, "head_dim": 6},
         {"heads": 1},
-        {"qkv_bias": False, "dropout": 0.5},
+        {"qkv_bias": False},
+        {"dropout": 0.5},
         {"embedding_dropout": 0.5},
         {"drop_path": 0.5},
         {"layer_scale": 0.1},
@@ -89,3 +90,8 @@ def test_rotary_scores_depend_on_the_offset_alone():
     torch.testing.assert_close(scores[1:, 1:, 2:, 1:, 1:, 2:], scores[:-1, :-1, :-2, :-1, :-1, :-2])
     neighbours = [scores[0, 0, 0][offset].item() for offset in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]]
     assert len(set(neighbours)) == 4
+
+
+def test_a_decoder_needs_a_width():
+    with pytest.raises(MedvitError, match="decoder_width is 0"):
+        create_model("vit_small", "segmentation", 2, 3, SIZE, model_args=SMALL | {"decoder_width": 0})
