@@ -1,23 +1,19 @@
 """A bundle's docs/README.md: its model card. It names no case and no path."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from medvit.atomic import write_text
 from medvit.bundle.run_folder import RunFolder
 from medvit.data.documents import read_text
+from medvit.metrics.headlines import HEADLINES
+from medvit.reports.markdown import escape
 
 ONNX_HEADING = "\n## ONNX\n"
 
 
-def _text(name: object) -> str:
-    """Users' names, with everything that Markdown or HTML would act on escaped."""
-    return re.sub(r"([\\`*_{}\[\]<>()#+!|$&~])", r"\\\1", " ".join(str(name).split()))
-
-
 def headline(summary: Mapping[str, Any]) -> str:
-    key, name = ("mean_dice", "mean Dice") if summary["task"] == "segmentation" else ("auc", "AUC")
+    key, name = HEADLINES[summary["task"]].key, HEADLINES[summary["task"]].name
     if summary.get(key) is None:
         return f"no {name}. {' '.join(summary['notes'])}".strip()
     interval = summary.get(f"{key}_interval")
@@ -27,14 +23,14 @@ def headline(summary: Mapping[str, Any]) -> str:
 
 def write_card(folder: RunFolder, summary: Mapping[str, Any]) -> None:
     plan, training = folder.plan, summary["training"]
-    channels = ", ".join(f"{_text(channel.name)} ({channel.normalization})" for channel in plan.channels)
+    channels = ", ".join(f"{escape(channel.name)} ({channel.normalization})" for channel in plan.channels)
     if plan.segments:
-        named = [f"{_text(name)} = {', '.join(map(str, values))}" for name, values in plan.structures.items()]
+        named = [f"{escape(name)} = {', '.join(map(str, values))}" for name, values in plan.structures.items()]
         output = f"A mask on the scan's own grid: {'; '.join(named)}"
     else:
-        output = f"A probability for each of: {', '.join(map(_text, plan.classes))}"
+        output = f"A probability for each of: {', '.join(map(escape, plan.classes))}"
     scored = headline(summary) if summary["cases"] else "none; every case was used for training."
-    card = f"""# {_text(training["model"])} for {plan.task}
+    card = f"""# {escape(training["model"])} for {plan.task}
 
 A MONAI bundle trained with medvit. It is for research, and is not a medical device.
 
@@ -46,7 +42,7 @@ A MONAI bundle trained with medvit. It is for research, and is not a medical dev
 | Parameters | {training["parameters"]:,} |
 | Training | {training["cases"]} cases, {training["steps"]:,} steps, {training["minutes"]:.1f} minutes |
 | Weights | {training["weights"]} |
-| Validation | {_text(scored)} |
+| Validation | {escape(scored)} |
 
 ## Use
 

@@ -34,6 +34,11 @@ class Request(Generic[Kind]):
     config: dict[str, Any]
     device: torch.device
 
+    @property
+    def uses_preset(self) -> bool:
+        """Whether `model` names the network, and not a `network_def` of the user's own."""
+        return "medvit.networks.create_model" in str(self.config["network_def"])
+
 
 def configure(bundle: str, stage: str) -> None:
     """Refuse unknown keys and bad values, and put the checked values back for the components to use."""
@@ -108,8 +113,9 @@ def _adopt_run(config: dict[str, Any], folder: Path, stage: str, shipped: Mappin
     if not (run / "plan.json").is_file():
         return
     from_template = folder.resolve() != run.resolve() and not (folder / "plan.json").is_file()
+    typed = split_settings(sys.argv[1:])[1] if under_stock_command() else {}
     for key, value in _read_stage(run, stage).items():
-        untouched = from_template and key != "tta" and key in shipped and config.get(key) == shipped[key]
+        untouched = from_template and key not in typed and key in shipped and config.get(key) == shipped[key]
         if key not in config or untouched:
             config[key] = value
 

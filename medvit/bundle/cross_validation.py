@@ -11,7 +11,7 @@ import torch
 from medvit.atomic import write_json
 from medvit.bundle.card import write_card
 from medvit.bundle.commands import Experiments, open_training, plain_errors
-from medvit.bundle.experiment import Experiment
+from medvit.bundle.experiment import Experiment, examine
 from medvit.bundle.run_folder import RunFolder
 from medvit.bundle.scoring import Scoring
 from medvit.bundle.settings import AUTO
@@ -25,7 +25,8 @@ from medvit.data.tables import read_own_table, write_table
 from medvit.engines import ranks
 from medvit.engines.checkpoints import save_tensors
 from medvit.engines.signals import stopping_at_once
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, raise_problems
+from medvit.metrics.headlines import HEADLINES
 
 
 def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Path:
@@ -42,6 +43,13 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
         if count < 2:
             raise MedvitError(f"{asked.dataset_dir} fixes one training and validation split. Use medvit train.")
         folds = [RunFolder(root.root / f"fold_{fold}") for fold in range(count)]
+        if root.finished and (missing := [fold.root.name for fold in folds if not fold.finished]):
+            raise MedvitError(
+                f"{root.root} holds a finished ensemble, but no finished {missing[0]}. Choose a new output_dir, or "
+                f"delete {root.eval} to train what is missing and replace the ensemble."
+            )
+        findings = ranks.on_first(lambda: examine(asked.model_copy(update={"fold": 0}), range(1, count)))
+        raise_problems(findings.problems, asked.dataset_dir)
         for fold, folder in enumerate(folds):
             say(f"Fold {fold} ({fold + 1} of {count})")
             own = {"fold": fold, "output_dir": folder.root, "plan_file": folds[0].configs / "plan.json"}
@@ -55,13 +63,13 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
         if not ranks.on_first(lambda: root.finished):
             experiment = workflow.parser.get_parsed_content("experiment")
             with root.claimed(), staged_eval(root) as staging:
-                ranks.on_first(lambda: _write_ensemble(root, folds))
+                ranks.on_first(lambda: _write_ensemble(root, folds, experiment.model_name))
                 ranks.on_first(lambda: _pool(root, folds, experiment, staging, asked.largest_component == AUTO))
     say(f"Finished all {count} folds. {describe_result(root)}")
     return root.root
 
 
-def _write_ensemble(root: RunFolder, folds: Sequence[RunFolder]) -> None:
+def _write_ensemble(root: RunFolder, folds: Sequence[RunFolder], model: str) -> None:
     first, plan = folds[0], folds[0].plan
     provenances = [read_json(fold.provenance) for fold in folds]
     images = sorted({image for provenance in provenances for image in provenance["training_images"]})
@@ -74,7 +82,7 @@ def _write_ensemble(root: RunFolder, folds: Sequence[RunFolder]) -> None:
         "members": len(folds),
         "sigmoid": bool(plan.regions),
     }
-    write_bundle(root, plan, inference, read_yaml(first.configs / "evaluate.yaml"))
+    write_bundle(root, plan, model, inference, read_yaml(first.configs / "evaluate.yaml"))
     write_json(root.configs / "settings.json", read_json(first.configs / "settings.json") | {"fold": "each"})
     members = [torch.load(fold.weights, map_location="cpu", weights_only=True) for fold in folds]
     weights = {f"members.{i}.{key}": value for i, member in enumerate(members) for key, value in member.items()}
@@ -102,7 +110,7 @@ def _pool(root: RunFolder, folds: Sequence[RunFolder], experiment: Experiment, s
     if training["picked_on_validation"]:
         notes.append("The validation cases picked the folds' checkpoints, so their score is optimistic.")
     history = [{**entry, "fold": i} for i, fold in enumerate(folds) for entry in read_json(fold.eval / "history.json")]
-    settings, key = experiment.settings, "mean_dice" if experiment.plan.segments else "auc"
+    settings, key = experiment.settings, HEADLINES[experiment.plan.task].key
     scoring = Scoring(
         staging,
         [experiment.cases[name] for name in sorted(fold_of)],

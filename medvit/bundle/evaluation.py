@@ -9,11 +9,12 @@ from medvit.bundle.run_folder import RunFolder, check_outside
 from medvit.bundle.scoring import SCORE_FILES, Scoring
 from medvit.bundle.settings import AUTO, EvaluateSettings
 from medvit.console import say, warn
+from medvit.data.checks import channel_problems, label_problems
 from medvit.data.documents import read_json
 from medvit.data.manifests import read_manifest
 from medvit.data.plan import Plan
 from medvit.data.splits import patients_of
-from medvit.data.survey import channel_problems, label_problems, survey
+from medvit.data.survey import survey
 from medvit.engines import ranks
 from medvit.engines.predictor import Predictor
 from medvit.errors import MedvitError, raise_problems
@@ -23,7 +24,7 @@ class Evaluation(Prediction):
     settings: EvaluateSettings
 
     def __init__(self, request: Request[EvaluateSettings], plan: Plan) -> None:
-        self.settings, self.plan = request.settings, plan
+        super().__init__(request, plan)  # type: ignore[arg-type]
         settings, source = self.settings, self.settings.path("dataset_dir")
         self.output = settings.path("output_dir")
         check_outside(settings.cache, source, "cache_dir")
@@ -34,11 +35,18 @@ class Evaluation(Prediction):
         self.cases = [case for case in manifest.cases if part in ("all", case.split)]
         if not self.cases:
             raise MedvitError(f"split: {source} marks no case as {part}. Set split: all.")
-        self.facts, problems = ranks.on_first(lambda: survey(self.cases, settings.cache, settings.label_grid))
+        self.facts, problems = ranks.on_first(
+            lambda: survey(self.cases, settings.cache, settings.label_grid, plan.ignore_label)
+        )
         problems += channel_problems(self.facts, plan.in_channels) + label_problems(self.cases, self.facts, plan)
         raise_problems([*manifest.problems, *problems], source)
         self.patients = patients_of(manifest, settings.patient_regex)
         self.scans = unlabelled(self.cases)
+        self.notes = [
+            f"The mask value {value} is {theirs} in {source.name}, and {ours} to the model."
+            for value, ours in zip(plan.label_values[1:], plan.classes[1:], strict=False)
+            if (theirs := manifest.label_names.get(value, ours)).casefold() != ours.casefold() != f"label {value}"
+        ]
 
     def run(self, predictor: Predictor) -> Path:
         ranks.on_first(lambda: self.check_output(predictor, [self.output / name for name in SCORE_FILES]))
@@ -50,10 +58,11 @@ class Evaluation(Prediction):
     def _score(self) -> None:
         settings, run = self.settings, RunFolder(self.settings.path("bundle_root"))
         trained_on = set(read_json(run.provenance)["training_images"]) if run.provenance.exists() else set()
-        notes = []
+        notes = list(self.notes)
         if seen := sum(facts.image_digest in trained_on for facts in self.facts.values()):
             notes.append(f"The model was trained on {seen} of these {len(self.cases)} scans, so the score is too high.")
-            warn(notes[0])
+        for note in notes:
+            warn(note)
         columns = {"patient": self.patients}
         scoring = Scoring(
             self.output, self.cases, self.plan, settings.label_grid, settings.surface_tolerance_mm, columns=columns

@@ -1,7 +1,8 @@
 """What a training run will do: its checked cases, split, plan and resolved settings. Nothing is written but caches."""
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,20 +11,24 @@ from typing import Any
 import torch
 
 from medvit.bundle.configure import Request
+from medvit.bundle.files import bundle_configs
 from medvit.bundle.run_folder import MACHINE_KEYS, RunFolder, check_outside
 from medvit.bundle.settings import AUTO, TrainSettings, plain
-from medvit.bundle.syntax import literal, with_dependencies
+from medvit.bundle.syntax import differences, literal, with_dependencies
 from medvit.console import say, warn
 from medvit.data.cache import Cache
 from medvit.data.case import Case, Manifest, Split
+from medvit.data.checks import channel_problems, label_problems, leaks, undeclared_labels, unmixed_labels
+from medvit.data.documents import read_yaml
 from medvit.data.manifests import read_manifest
 from medvit.data.parallel import count_cores
 from medvit.data.plan import Plan, load_plan
 from medvit.data.planner import Wishes, make_plan
 from medvit.data.splits import make_split, patients_of
-from medvit.data.survey import Facts, channel_problems, digest, label_problems, leaks, survey
+from medvit.data.survey import Facts, digest, survey
 from medvit.engines import ranks
 from medvit.engines.runtime import choose_precision, seed_all
+from medvit.engines.signals import stopping_at_once
 from medvit.errors import MAX_LISTED, MedvitError, raise_problems
 from medvit.networks.factory import find_preset, size_multiple
 
@@ -43,8 +48,8 @@ class Findings:
     warnings: list[str]
 
 
-def examine(settings: TrainSettings) -> Findings:
-    """The checks that `medvit inspect` shows and that training insists on."""
+def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Findings:
+    """The checks that `medvit inspect` shows and that training insists on. Later folds are checked for leaks."""
     manifest = read_manifest(settings.path("dataset_dir"), settings.task)
     if settings.ignore_label is not None:
         manifest = replace(manifest, ignore_label=settings.ignore_label)
@@ -52,14 +57,19 @@ def examine(settings: TrainSettings) -> Findings:
         manifest = replace(manifest, regions={name: tuple(values) for name, values in settings.regions.items()})
     check_outside(settings.cache, settings.path("dataset_dir"), "cache_dir")
     given = load_plan(settings.plan_file) if settings.plan_file else None
-    facts, problems = survey(manifest.cases, settings.cache, settings.label_grid)
+    facts, problems = survey(manifest.cases, settings.cache, settings.label_grid, manifest.ignore_label)
     channels = given.in_channels if given else len(manifest.modalities)
     problems = [*manifest.problems, *problems, *channel_problems(facts, channels)]
-    warnings = [f"{name}: {warning}" for name, case in facts.items() for warning in case.warnings]
+    warnings = list(manifest.warnings)
+    if given is None:
+        problems += undeclared_labels(manifest, facts)
+        warnings += unmixed_labels(manifest, facts)
+    warnings += [f"{name}: {warning}" for name, case in facts.items() for warning in case.warnings]
     split = plan = None
     try:
         split = make_split(manifest, settings.fold, settings.num_folds, settings.patient_regex)
-        (warnings if settings.allow_duplicates else problems).extend(leaks(facts, split))
+        later = [make_split(manifest, fold, settings.num_folds, settings.patient_regex) for fold in later_folds]
+        (warnings if settings.allow_duplicates else problems).extend(leaks(facts, split, *later))
         if given is not None:
             problems += _disagreements(given, settings) or label_problems(manifest.cases, facts, given)
             plan = given
@@ -75,6 +85,7 @@ def _wishes(settings: TrainSettings) -> Wishes:
     preset = find_preset(settings.model, settings.task)
     return Wishes(
         **fixed,
+        positive_class=settings.positive_class,
         size_multiple=lambda longest: size_multiple(settings.model, settings.task, settings.model_args, longest),
         follows_strides=preset.family != "monai" and "patch_size" not in settings.model_args,
     )
@@ -88,7 +99,15 @@ def _planned(plan: Plan) -> dict[str, Any]:
 def _disagreements(plan: Plan, settings: TrainSettings) -> list[str]:
     if plan.task != settings.task:
         return [f"{settings.plan_file} is a plan for {plan.task}, and the task is {settings.task}."]
-    return [
+    regions = {name: list(values) for name, values in plan.regions.items()}
+    positive_class = plan.classes[1] if len(plan.classes) == 2 else None
+    labels = {"ignore_label": plan.ignore_label, "regions": regions, "positive_class": positive_class}
+    unplanned = [
+        f"{key} is {given}, and {settings.plan_file} has {value}. Make the plan again with medvit inspect --{key}."
+        for key, value in labels.items()
+        if (given := getattr(settings, key)) not in (None, {}, value)
+    ]
+    return unplanned + [
         f"{key} is {getattr(settings, key)}, and {settings.plan_file} has {value}. Edit the plan, or set {key}: auto."
         for key, value in _planned(plan).items()
         if getattr(settings, key) not in (AUTO, value, value[:1] if len(set(value)) == 1 else value)
@@ -106,7 +125,8 @@ class Experiment:
         find_preset(asked.model, asked.task)
         self.folder = RunFolder(asked.path("output_dir"))
         check_outside(self.folder.root, asked.path("dataset_dir"), "output_dir")
-        findings = ranks.on_first(lambda: examine(asked))
+        with stopping_at_once():
+            findings = ranks.on_first(lambda: examine(asked))
         raise_problems(findings.problems, asked.dataset_dir)
         for warning in findings.warnings[:MAX_LISTED]:
             warn(warning)
@@ -131,7 +151,18 @@ class Experiment:
 
     @cached_property
     def hyperparameters(self) -> dict[str, Any]:
-        return {**plain(self.settings), "processes": ranks.world_size()}
+        """All that tells this run from another: its settings, its overridden components and its data."""
+        settings, shipped = plain(self.settings), read_yaml(bundle_configs(self.plan.task) / "train.yaml")
+        changes = differences(shipped, self.config)
+        overrides = {key: json.dumps(new, default=str) for key, _, new in changes if key.split("::")[0] not in settings}
+        return {**settings, **overrides, "processes": ranks.world_size(), "data": self.fingerprint[:8]}
+
+    @property
+    def model_name(self) -> str:
+        if self.request.uses_preset:
+            return self.settings.model
+        network = self.config["network_def"]
+        return str(network.get("_target_")).rpartition(".")[2] if isinstance(network, dict) else "custom network"
 
     @cached_property
     def fingerprint(self) -> str:
@@ -153,17 +184,18 @@ class Experiment:
         cases = [self.cases[name] for name in (*self.split.train, *self.split.val)]
         cache = Cache(self.settings.cache, cases, self.facts, preprocessing, (steps, self.plan.preprocessing_key()))
         if not self.folder.finished:
-            if built := ranks.on_first(cache.build):
-                say(f"Prepared {built} of {len(cases)} cases in {self.settings.cache}.")
-            if ranks.rank() > 0:
-                cache.build()  # nothing is missing, unless this machine has a disk of its own
+            with stopping_at_once():
+                if built := ranks.on_first(cache.build):
+                    say(f"Prepared {built} of {len(cases)} cases in {self.settings.cache}.")
+                if ranks.rank() > 0:
+                    cache.build()  # nothing is missing, unless this machine has a disk of its own
         return cache
 
 
 def _resolve(request: Request[TrainSettings], plan: Plan, cases: int) -> TrainSettings:
     asked, device = request.settings, request.device
     preset, voxels, on_gpu = find_preset(asked.model, asked.task), math.prod(plan.roi_size), device.type == "cuda"
-    is_ours = preset.family != "monai" and "medvit.networks.create_model" in str(request.config["network_def"])
+    is_ours = preset.family != "monai" and request.uses_preset
     if plan.segments:
         batch_size, fewest_steps = min(max(2**19 // voxels, 2), 8) if on_gpu else 2, 50
     else:

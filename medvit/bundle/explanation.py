@@ -16,12 +16,13 @@ from medvit.console import say, warn
 from medvit.data.orientation import from_ras, to_ras
 from medvit.data.plan import Plan
 from medvit.data.volumes import read_image, write_volume
+from medvit.engines.inferers import logits_in_slabs
+from medvit.engines.scorers import DiceScorer
 from medvit.errors import MedvitError, check_choice
 from medvit.reports.explain import attention_map, grad_cam
 from medvit.reports.plots import save_figure, spectra_figure
 from medvit.reports.slices import View, planes_figure
 from medvit.reports.spectra import spectra
-from medvit.transforms.postprocess import to_classes, to_probabilities
 from medvit.transforms.preprocess import FitWhole
 from medvit.transforms.resample import resize
 
@@ -44,23 +45,21 @@ class _Probe:
         self.names = list(self.plan.regions or self.plan.classes)
         if target is not None:
             check_choice("target", target, self.names)
-        volume = self.data["image"].to(parser["device"])
+        volume, device = self.data["image"], parser["device"]
+        slabs = logits_in_slabs(parser.get_parsed_content("inferer"), volume[None], self.network, device, "fp32")
         with torch.no_grad():
-            probabilities = to_probabilities(
-                parser.get_parsed_content("inferer")(volume[None], self.network)[0], self.plan
-            )
-        if self.plan.segments:
-            self._choose_window(volume, probabilities.cpu(), target)
-        else:
-            self.target = int(probabilities.argmax()) if target is None else self.names.index(target)
-            self.input = volume[None]
+            if self.plan.segments:
+                self._choose_window(volume, torch.cat(list(map(DiceScorer(self.plan).decide, slabs))).int(), target)
+            else:
+                self.target = int(next(slabs).argmax()) if target is None else self.names.index(target)
+                self.input = volume[None]
+        self.input = self.input.to(device)
 
-    def _choose_window(self, volume: Tensor, probabilities: Tensor, target: str | None) -> None:
-        first = 0 if self.plan.regions else 1
-        found = to_classes(probabilities, self.plan)
-        sizes = probabilities[first:].sum((1, 2, 3))
+    def _choose_window(self, volume: Tensor, found: Tensor, target: str | None) -> None:
+        first, members = 0 if self.plan.regions else 1, torch.tensor(self.plan.membership).bool()
+        sizes = (torch.bincount(found.flatten(), minlength=len(members))[:, None] * members).sum(0)
         self.target = first + int(sizes.argmax()) if target is None else self.names.index(target)
-        where = (probabilities[self.target] > 0.5 if self.plan.regions else found == self.target).nonzero()
+        where = (members[:, self.target][found] if self.plan.regions else found == self.target).nonzero()
         shape, roi = np.array(volume.shape[1:]), np.array(self.plan.roi_size)
         centre = where.median(0).values.numpy() if len(where) else shape // 2
         start = np.where(shape < roi, (shape - roi) // 2, np.clip(centre - roi // 2, 0, np.maximum(shape - roi, 0)))
@@ -88,6 +87,10 @@ def explain(run: Path, image: Path, settings: Mapping[str, Any]) -> Path:
         folder = RunFolder.trained(run)
         probe = _Probe(folder, image, target, settings)
         case, name = probe.data["case"], probe.names[probe.target]
+        if output.resolve() == case.images[0].parent.resolve():
+            raise MedvitError(
+                f"output_dir: {output} holds the scan, and its maps would pass for scans. Choose another."
+            )
         if any((output / f"{case.id}_{ending}").exists() for ending in ENDINGS) and not probe.overwrite:
             raise MedvitError(
                 f"{output} already explains {case.id}. Choose another output_dir, or set overwrite: true."
@@ -97,22 +100,21 @@ def explain(run: Path, image: Path, settings: Mapping[str, Any]) -> Path:
             other = _Probe(RunFolder.trained(versus), image, None, settings)
             label = str(versus) if Path(versus).name in curves else Path(versus).name
             curves[label] = spectra(other.network, other.input)
-        maps = {
-            "gradcam": (
-                f"Grad-CAM for {name}",
-                grad_cam(probe.network, probe.input, probe.target, bool(probe.plan.regions)),
-            ),
-            "attention": ("Attention", attention_map(probe.network, probe.input)),
-        }
+        evidence = grad_cam(probe.network, probe.input, probe.target, bool(probe.plan.regions))
+        maps = {"gradcam": (f"Grad-CAM for {name}", evidence)}
+        try:
+            maps["attention"] = "Attention", attention_map(probe.network, probe.input)
+        except MedvitError as error:  # an ablation without attention
+            warn(error)
     scan = to_ras(read_image(case))
     for kind, (title, heat) in maps.items():
         restored = probe.restore(heat)
         if not restored.any():
             warn(f"{title} is zero everywhere: nothing in this scan speaks for it.")
         affine = probe.data["geometry"].affine
-        write_volume(output / f"{case.id}_{kind}.nii.gz", from_ras(restored, affine)[0], affine)
+        write_volume(output / f"{case.id}_{kind}.nii.gz", from_ras(restored, affine)[0], affine, scan.oriented)
         view = View(f"{case.id}: {title}", scan.data[0], scan.spacing, heat=restored[0], oriented=scan.oriented)
         save_figure(planes_figure(view, []), output / f"{case.id}_{kind}.png")
     save_figure(spectra_figure(curves), output / f"{case.id}_spectra.png")
-    say(f"Wrote Grad-CAM for {name}, attention and spectra of {case.id} to {output}.")
+    say(f"Wrote the maps for {name} and the spectra of {case.id} to {output}.")
     return output

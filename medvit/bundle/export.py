@@ -26,7 +26,8 @@ COPIED = (
     *("models/model.pt", "docs/README.md", "LICENSE"),
 )
 PLACES = ("bundle_root", "dataset_dir", "output_dir", "cache_dir")
-ABSOLUTE_PATH = re.compile(r"""(^|['"])(~?/|[A-Za-z]:[\\/]|\\\\)\w""")
+# A separator in plain text, or within quotes in an expression.
+PATH = re.compile(r"""^[^$].*[/\\]|^/|['"][^'"]*[/\\][^'"]*['"]""")
 
 
 def export(run: Path, output_dir: Path) -> Path:
@@ -60,7 +61,7 @@ def _shareable(run: RunFolder, stage: str) -> Mapping[str, Any]:
     config = read_yaml(path) | {key: shipped[key] for key in PLACES if key in shipped}
     for key, value in config.items():
         for text in texts(value):
-            if ABSOLUTE_PATH.search(text) and not text.startswith(("$@bundle_root", "$@output_dir")):
+            if PATH.search(text) and not text.startswith(("$@bundle_root", "$@output_dir")):
                 raise MedvitError(f"{path}: {key} holds the local path {text}. Edit it out before sharing the model.")
     return config
 

@@ -11,11 +11,13 @@ from medvit.bundle.run_folder import RunFolder, check_outside
 from medvit.bundle.settings import InferenceSettings
 from medvit.console import say
 from medvit.data.case import Case
-from medvit.data.manifests import TABLE_SUFFIXES, find_images, read_manifest
+from medvit.data.inputs import find_images
+from medvit.data.layouts import TABLE_SUFFIXES
+from medvit.data.manifests import read_manifest
 from medvit.data.plan import Plan
 from medvit.engines import ranks
 from medvit.engines.predictor import Predictor
-from medvit.errors import MAX_LISTED, MedvitError, RunError
+from medvit.errors import MAX_LISTED, MedvitError, RunError, check_choice
 
 
 def unlabelled(cases: Sequence[Case]) -> list[Case]:
@@ -37,6 +39,8 @@ def _folders(files: Sequence[Path]) -> set[Path]:
 class Prediction:
     def __init__(self, request: Request[InferenceSettings], plan: Plan) -> None:
         self.settings, self.plan = request.settings, plan
+        for value in self.settings.largest_component or ():
+            check_choice("largest_component", str(value), map(str, plan.label_values[1:]))
 
     @cached_property
     def scans(self) -> list[Case]:

@@ -10,6 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medvit.atomic import PARTIAL_PREFIX
+from medvit.bundle.files import bundle_configs
+from medvit.bundle.syntax import differences
 from medvit.data.case import Split
 from medvit.data.documents import read_json, read_yaml
 from medvit.data.plan import Plan, load_plan
@@ -24,7 +26,7 @@ MACHINE_KEYS = ("device", "precision", "num_workers", "cache_dir")
 FREE_KEYS = (
     *MACHINE_KEYS,
     *("bundle_root", "dataset_dir", "output_dir", "plan_file", "checkpoint_minutes", "compile"),
-    "activation_checkpointing",
+    *("activation_checkpointing", "allow_duplicates"),
 )
 
 
@@ -63,14 +65,17 @@ class RunFolder:
 
     @property
     def folds(self) -> list[Path]:
-        return sorted(self.root.glob("fold_*"))
+        return sorted(path for path in self.root.glob("fold_[0-9]*") if RunFolder(path).begun)
+
+    @property
+    def begun(self) -> bool:
+        return self.root.is_dir() and ((self.root / LOCK).exists() or self.provenance.exists())
 
     def check_is_ours(self) -> None:
         """Refuse a folder that holds anything but a run."""
         if self.root.exists() and not self.root.is_dir():
             raise MedvitError(f"output_dir: {self.root} is a file. Choose a folder.")
-        ours = (self.root / LOCK).exists() or self.provenance.exists() or self.folds or not self.root.exists()
-        if not ours and any(not path.name.startswith(".") for path in self.root.iterdir()):
+        if not self.begun and set(self.root.glob("[!.]*")) - set(self.folds):
             raise MedvitError(f"output_dir: {self.root} holds files that are not a medvit run. Choose a new folder.")
 
     def check_continues(
@@ -82,9 +87,18 @@ class RunFolder:
         self.check_is_ours()
         if not (list_checkpoints(self.checkpoints) or self.weights.exists() or self.finished):
             return
-        before, provenance = read_yaml(self.configs / "train.yaml"), read_json(self.provenance)
+        if not (list_checkpoints(self.checkpoints) or self.finished):
+            raise MedvitError(
+                f"{self.root} holds trained weights, which training would replace. Score them with medvit evaluate, "
+                "or choose a new output_dir."
+            )
+        # A setting that is newer than the run counts as having had its default.
+        before = read_yaml(bundle_configs(plan.task) / "train.yaml") | read_yaml(self.configs / "train.yaml")
+        provenance = read_json(self.provenance)
         changes = [
-            change for key in {**before, **config} if key not in FREE_KEYS for change in _changes(key, before, config)
+            f"{key}: {reprlib.repr(old)} then, {reprlib.repr(new)} now"
+            for key, old, new in differences(before, config)
+            if key not in FREE_KEYS
         ]
         if provenance["processes"] != processes and not self.finished:
             changes.append(f"the number of processes: {provenance['processes']} then, {processes} now")
@@ -120,12 +134,3 @@ class RunFolder:
             yield
         finally:
             lock.release()
-
-
-def _changes(key: Any, before: Mapping[Any, Any], now: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
-    old, new = before.get(key), now.get(key)
-    if isinstance(old, dict) and isinstance(new, dict):
-        for inner in {**old, **new}:
-            yield from _changes(inner, old, new, f"{prefix}{key}::")
-    elif old != (list(new) if isinstance(new, tuple) else new):
-        yield f"{prefix}{key}: {reprlib.repr(old)} then, {reprlib.repr(new)} now"

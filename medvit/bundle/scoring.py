@@ -16,6 +16,7 @@ from medvit.data.plan import Plan
 from medvit.data.tables import read_own_table, write_table
 from medvit.data.volumes import read_file, read_image, write_volume
 from medvit.metrics import classification, segmentation
+from medvit.metrics.headlines import HEADLINES
 from medvit.reports.page import write_report
 from medvit.reports.slices import View
 from medvit.transforms.postprocess import keep_largest
@@ -27,11 +28,11 @@ MIN_FILTER_GAIN = 1e-4  # of a class's mean Dice
 Rows = list[dict[str, Any]]
 
 
-def view_of(case: Case, plan: Plan | None, label_grid: str = "strict", prediction: Path | None = None) -> View:
+def view_of(case: Case, plan: Plan, label_grid: str = "strict", prediction: Path | None = None) -> View:
     """A case's first channel in RAS order, with its mask and prediction as the plan's class indices."""
 
-    def indices(mask: Volume) -> np.ndarray | None:
-        return None if plan is None else class_indices(to_ras(mask).data[0], plan, case.id)
+    def indices(mask: Volume) -> np.ndarray:
+        return class_indices(to_ras(mask).data[0], plan, case.id)
 
     stored = read_image(case)
     image = to_ras(stored)
@@ -64,7 +65,7 @@ class Scoring:
     filtered: list[int] = field(default_factory=list)
 
     def write(self, title: str, history: Sequence[Mapping] = (), notes: Sequence[str] = (), **extra: Any) -> dict:
-        summary: dict[str, Any] = {"mean_dice" if self.plan.segments else "auc": None, "cases": 0, "notes": []}
+        summary: dict[str, Any] = {HEADLINES[self.plan.task].key: None, "cases": 0, "notes": []}
         rows: Rows = []
         if self.cases:
             rows, summary = self._score_masks() if self.plan.segments else self._score_classes()
@@ -91,7 +92,9 @@ class Scoring:
     def _score_classes(self) -> tuple[Rows, dict[str, Any]]:
         written = {row["case"]: row for row in read_own_table(self.folder / "predictions" / "predictions.csv")}
         names = self.plan.classes
-        probabilities = np.array([[written[case.id][f"prob_{name}"] for name in names] for case in self.cases], float)
+        probabilities = np.array(
+            [[written[case.id][classification.PROBABILITY + name] for name in names] for case in self.cases], float
+        )
         ids, truth = [case.id for case in self.cases], [str(case.class_name) for case in self.cases]
         rows = self._with_columns(classification.case_rows(ids, probabilities, names, truth))
         return rows, classification.summarize(rows)
@@ -123,7 +126,9 @@ class Scoring:
     def _score_case(self, case: Case) -> tuple[Rows, Rows]:
         def score(mask: np.ndarray) -> Rows:
             structures, ignored = self.plan.structures, self.plan.ignore_label
-            return segmentation.score_case(case.id, mask, truth.data[0], truth.spacing, structures, ignored, tolerance)
+            return segmentation.score_case(
+                case.id, mask, truth.data[0], truth.spacing, structures, ignored, tolerance, truth.voxel_mm3
+            )
 
         truth, tolerance = read_mask(case, read_image(case), self.label_grid), self.tolerance_mm or 1.0
         predicted = _read_values(self._path(case))
@@ -135,4 +140,4 @@ class Scoring:
 
     def _filter_file(self, case: Case) -> None:
         volume = read_file(self._path(case))
-        write_volume(self._path(case), keep_largest(volume.data[0], self.filtered), volume.affine)
+        write_volume(self._path(case), keep_largest(volume.data[0], self.filtered), volume.affine, volume.oriented)

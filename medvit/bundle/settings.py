@@ -121,7 +121,7 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False, protected_namespaces
 
 class InferenceSettings(Settings, frozen=True):
     overwrite: bool
-    largest_component: Annotated[list[int], BeforeValidator(_listed)] | None = None
+    largest_component: Annotated[list[Annotated[int, _number]], BeforeValidator(_listed)] | None = None
     save_probabilities: bool | None = None
 
 
@@ -145,6 +145,7 @@ class TrainSettings(LabelledSettings, frozen=True):
     num_folds: Annotated[int, Field(ge=2)]
     allow_duplicates: bool
     ignore_label: Annotated[Annotated[int, _number] | None, _null] = None
+    positive_class: Annotated[Text | None, _null] = None
     regions: dict[Text, Annotated[list[int], BeforeValidator(_listed)]] | None = None
     roi_size: Annotated[Size, BeforeValidator(_three), _auto]
     spacing: Annotated[Spacing, BeforeValidator(_three), _auto]

@@ -58,6 +58,16 @@ def with_dependencies(config: Mapping[str, Any], keys: Iterable[str], stop: Iter
     return found
 
 
+def differences(before: Mapping[Any, Any], now: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The id, old value and new value of each part that differs. A component of another class is one part."""
+    for key in {**before, **now}:
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict) and old.get("_target_") == new.get("_target_"):
+            yield from differences(old, new, f"{prefix}{key}::")
+        elif old != (list(new) if isinstance(new, tuple) else new):
+            yield f"{prefix}{key}", old, new
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True

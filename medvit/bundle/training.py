@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
         ranks.on_first(experiment.check_folder)
         ranks.on_first(lambda: write_run(experiment))
         say(
-            f"Training {settings.model} on {len(experiment.split.train)} cases, validating on "
+            f"Training {experiment.model_name} on {len(experiment.split.train)} cases, validating on "
             f"{len(experiment.split.val)}: {'×'.join(map(str, plan.roi_size))} voxels of "
             f"{'×'.join(f'{mm:.3g}' for mm in plan.spacing)} mm, batch {settings.batch_size}, "
             f"{experiment.request.device.type}, {settings.precision}."
@@ -56,10 +57,10 @@ def describe_result(folder: RunFolder) -> str:
 @contextmanager
 def staged_eval(folder: RunFolder) -> Iterator[Path]:
     """A folder that becomes `eval/` once it is complete, since `eval/` marks the run as finished."""
-    staging = folder.root / ".eval"
-    ranks.on_first(lambda: shutil.rmtree(staging, ignore_errors=True))
+    staging, remove = folder.root / ".eval", partial(shutil.rmtree, ignore_errors=True)
+    ranks.on_first(partial(remove, staging))
     yield staging
-    ranks.on_first(lambda: shutil.rmtree(folder.eval, ignore_errors=True))
+    ranks.on_first(partial(remove, folder.eval))
     ranks.on_first(lambda: staging.rename(folder.eval))
 
 
@@ -84,9 +85,7 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
         notes.append(f"{tally.skipped_steps} of {tally.steps} steps were skipped, as their gradient was not finite.")
         warn(notes[-1])
     training: dict[str, Any] = {
-        "model": settings.model
-        if "medvit" in str(experiment.config["network_def"])
-        else type(trainer.network).__name__,
+        "model": experiment.model_name,
         "parameters": sum(parameter.numel() for parameter in trainer.network.parameters()),
         "cases": len(experiment.split.train),
         "steps": tally.steps,

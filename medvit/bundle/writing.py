@@ -73,10 +73,12 @@ def metadata(plan: Plan, model: str) -> dict[str, Any]:
     return content
 
 
-def write_bundle(folder: RunFolder, plan: Plan, inference: Mapping[str, Any], evaluate: Mapping[str, Any]) -> None:
+def write_bundle(
+    folder: RunFolder, plan: Plan, model: str, inference: Mapping[str, Any], evaluate: Mapping[str, Any]
+) -> None:
     """All that prediction needs but the weights."""
     write_json(folder.configs / "plan.json", plan.model_dump(mode="json"))
-    write_json(folder.configs / "metadata.json", metadata(plan, inference["model"]))
+    write_json(folder.configs / "metadata.json", metadata(plan, model))
     write_config(folder.configs / "inference.yaml", inference)
     write_config(folder.configs / "evaluate.yaml", evaluate)
     write_text(folder.configs / "logging.conf", read_text(bundle_configs(plan.task) / "logging.conf"))
@@ -104,7 +106,7 @@ def write_run(experiment: Experiment) -> None:
         "training_images": sorted({experiment.facts[name].image_digest for name in experiment.split.train}),
     }
     write_json(folder.provenance, provenance)
-    write_bundle(folder, plan, inference_config(experiment), evaluate)
+    write_bundle(folder, plan, experiment.model_name, inference_config(experiment), evaluate)
     write_config(folder.configs / "train.yaml", experiment.config)
     write_json(folder.configs / "settings.json", experiment.hyperparameters)
     write_json(folder.configs / "splits.json", split_record(experiment.split))

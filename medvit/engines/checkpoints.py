@@ -80,7 +80,7 @@ def load_newest(folder: Path) -> dict[str, Any] | None:
 class Checkpointer:
     """Saves after each validation, every `minutes` of training, at the end, and when told to stop."""
 
-    def __init__(self, folder: Path, minutes: float = 10.0) -> None:
+    def __init__(self, folder: Path, minutes: float = float("inf")) -> None:
         self.folder, self.minutes = Path(folder), minutes
         self._saved_seconds, self._validated = 0.0, False
 

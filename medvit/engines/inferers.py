@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from medvit.console import warn
 from medvit.data.plan import Plan
+from medvit.engines.runtime import autocast
 from medvit.networks.ensemble import FlipAverage
 from medvit.transforms.resample import ROWS
 
@@ -102,3 +103,24 @@ class WindowInferer(SlidingWindowInferer):
             return torch.zeros(shape, device=self.device or self.sw_device)
         except torch.OutOfMemoryError:
             return torch.zeros(shape)
+
+
+def needs_slabs(inferer: Any, image: Tensor) -> bool:
+    return isinstance(inferer, WindowInferer) and inferer.is_large(image.shape[2:])
+
+
+def logits_in_slabs(
+    inferer: Any, image: Tensor, network: nn.Module, device: torch.device, precision: str
+) -> Iterator[Tensor]:
+    """One scan's logits, without the batch axis: whole, or in slabs along x if the scan is large."""
+    if needs_slabs(inferer, image):
+        slabs = inferer.slabs(image, network)
+    else:
+        slabs = (inferer(whole.to(device), network)[0] for whole in [image])
+    while True:
+        # Autocast must end before each yield, or it would cover the caller's work too.
+        with autocast(device, precision):
+            slab = next(slabs, None)
+        if slab is None:
+            return
+        yield slab

@@ -1,5 +1,6 @@
 """From files to results, one scan at a time. A bad scan is noted, and the rest go on."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from medvit.data.plan import Plan
 from medvit.data.tables import write_table
 from medvit.data.volumes import write_volume
 from medvit.engines import ranks
-from medvit.engines.inferers import WindowInferer
-from medvit.engines.runtime import autocast, explain_out_of_memory, keep_freed_memory
+from medvit.engines.inferers import logits_in_slabs, needs_slabs
+from medvit.engines.runtime import explain_out_of_memory, keep_freed_memory
 from medvit.engines.trainer import silence_exception_log
 from medvit.errors import MedvitError, root_cause
 from medvit.metrics.classification import case_rows
@@ -61,14 +62,17 @@ class Predictor(SupervisedEvaluator):
         self._register_handlers(handlers)
         self.writers = [handler for handler in handlers if isinstance(handler, MaskWriter | TableWriter)]
         self.failures: list[str] = []
+        self._unsaid: list[str] = []  # only the first rank prints
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        self.failures = []
+        self.failures, self._unsaid = [], []
         if self.state.device.type == "cpu":
             keep_freed_memory()
         if self.state.epoch_length:
             super().run(global_epoch)
         self.failures = [failure for part in ranks.gather(self.failures) for failure in part]
+        for warning in itertools.chain(*ranks.gather(self._unsaid)):
+            warn(warning)
         for writer in self.writers:
             if isinstance(writer, TableWriter):
                 writer.write()
@@ -79,7 +83,7 @@ class Predictor(SupervisedEvaluator):
             with explain_out_of_memory("Turn save_probabilities off, or set device: cpu."), self.mode(self.network):
                 data = self.dataset[index]
                 for warning in data.get("warnings", ()):
-                    warn(warning)
+                    (self._unsaid.append if ranks.rank() else warn)(warning)
                 self.state.output = self.postprocessing({**data, "pred": self._predict(data["image"][None])})
         except (RuntimeError, MedvitError) as error:
             cause, item = root_cause(error), self.dataset.data[index]
@@ -92,19 +96,8 @@ class Predictor(SupervisedEvaluator):
         return self.state.output
 
     def _predict(self, image: Tensor) -> Tensor | Iterator[Tensor]:
-        if isinstance(self.inferer, WindowInferer) and self.inferer.is_large(image.shape[2:]):
-            return self._slabs(self.inferer.slabs(image, self.network))
-        with autocast(self.state.device, self.precision):
-            return _finite(self.inferer(image.to(self.state.device), self.network)[0])
-
-    def _slabs(self, slabs: Iterator[Tensor]) -> Iterator[Tensor]:
-        while True:
-            # Autocast must end before each yield, or it would cover the postprocessing too.
-            with autocast(self.state.device, self.precision):
-                slab = next(slabs, None)
-            if slab is None:
-                return
-            yield _finite(slab)
+        slabs = map(_finite, logits_in_slabs(self.inferer, image, self.network, self.state.device, self.precision))
+        return slabs if needs_slabs(self.inferer, image) else next(slabs)
 
 
 def _finite(logits: Tensor) -> Tensor:
@@ -127,10 +120,13 @@ class MaskWriter:
 
     def _write(self, output: dict[str, Any]) -> None:
         if output:
-            (path,), affine = self.paths([output["case"]]), output["geometry"].affine
-            write_volume(path, output["pred"], affine)
-            if "probabilities" in output:
-                write_volume(self.folder / "probabilities" / path.name, output["probabilities"], affine)
+            (path,), geometry = self.paths([output["case"]]), output["geometry"]
+            place = geometry.affine, geometry.oriented
+            write_volume(path, output["pred"], *place)
+            if "probabilities" not in output:
+                (self.folder / "probabilities" / path.name).unlink(missing_ok=True)  # they were an older mask's
+            else:
+                write_volume(self.folder / "probabilities" / path.name, output["probabilities"], *place)
 
 
 class TableWriter:

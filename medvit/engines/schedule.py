@@ -15,7 +15,7 @@ class Schedule:
     iterations_per_epoch: int
     max_epochs: int | None = None
     max_minutes: float | None = None
-    warmup: float = 0.05
+    warmup: float = 0.0
 
     def progress(self, steps: int, seconds: float) -> float:
         by_steps = steps / (self.max_epochs * self.iterations_per_epoch) if self.max_epochs else 0.0

@@ -24,8 +24,8 @@ UNLIMITED_EPOCHS = 10**9
 READ_EVERY = 20  # steps between looks at the loss, each of which makes the host wait for a GPU
 MAX_SKIPS_IN_A_ROW = 20
 MEMORY_ADVICE = (
-    "Lower batch_size (and raise accumulation_steps to match), lower roi_size, set activation_checkpointing: true, "
-    "or choose a smaller model."
+    "Set activation_checkpointing: true. Or, with a new output_dir if the run has a checkpoint, lower batch_size "
+    "(and raise accumulation_steps to match), lower roi_size, or choose a smaller model."
 )
 
 
@@ -77,11 +77,11 @@ class Trainer(SupervisedTrainer):
         augmentation: Callable,
         iterations_per_epoch: int,
         max_minutes: float | None = None,
-        warmup: float = 0.05,
+        warmup: float = 0.0,
         weights: WeightKeeper | None = None,
         precision: str = "fp32",
         accumulation_steps: int = 1,
-        max_grad_norm: float | None = 1.0,
+        max_grad_norm: float | None = None,
         compile: bool = False,
         seed: int = 0,
         inferer: Any = None,

@@ -1,70 +1,19 @@
 """Scores during training, on the cached validation cases. The final scores come from the predictor."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedEvaluator
-from torch import Tensor, nn
+from torch import nn
 
-from medvit.data.plan import Plan
 from medvit.engines import ranks
-from medvit.engines.inferers import WindowInferer
-from medvit.engines.runtime import autocast
+from medvit.engines.inferers import logits_in_slabs
+from medvit.engines.scorers import AucScorer, DiceScorer
 from medvit.engines.trainer import BETWEEN_STEPS, Trainer, TrainingEvents, silence_exception_log
-from medvit.metrics import classification
-from medvit.transforms.postprocess import to_classes, to_probabilities
 
 AUTO_VALIDATIONS = 10
 MAX_VALIDATION_SHARE = 0.1
-
-
-class DiceScorer:
-    """Dice per structure on the network's grid, by the same rule for empty masks as the final scores."""
-
-    name = "mean_dice"
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-    def decide(self, logits: Tensor) -> Tensor:
-        return to_classes(to_probabilities(logits, self.plan), self.plan).short().cpu()
-
-    def measure(self, decided: Tensor, label: Tensor) -> Any:
-        count = len(self.plan.classes)
-        pairs = (label[0].int() * count + decided)[label[0] >= 0]
-        confusion = torch.bincount(pairs, minlength=count**2).reshape(count, count).numpy()
-        members = np.array(self.plan.membership, float)
-        overlap = np.einsum("ts,tp,ps->s", members, confusion, members)
-        sizes = (confusion.sum(0) + confusion.sum(1)) @ members
-        return np.where(sizes > 0, 2 * overlap / np.maximum(sizes, 1), np.nan)
-
-    def summarize(self, results: Sequence[Any]) -> dict[str, float]:
-        columns = zip(self.plan.structures, np.transpose(results), strict=True)
-        scores = {f"dice/{name}": float(np.nanmean(dice)) for name, dice in columns if not np.isnan(dice).all()}
-        return {self.name: float(np.mean(list(scores.values()))), **scores} if scores else {}
-
-
-class AucScorer:
-    name = "auc"
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-    def decide(self, logits: Tensor) -> Tensor:
-        return logits.double().softmax(0).cpu()
-
-    def measure(self, decided: Tensor, label: Tensor) -> Any:
-        return int(label), decided.numpy()
-
-    def summarize(self, results: Sequence[Any]) -> dict[str, float]:
-        truth, probabilities = map(np.array, zip(*results, strict=True))
-        if not np.isfinite(probabilities).all():
-            return {}
-        scores = classification.score(truth, probabilities, self.plan.classes)
-        return {key: value for key, value in scores.items() if isinstance(value, float)}
 
 
 class Validator(SupervisedEvaluator):
@@ -111,27 +60,20 @@ class Validator(SupervisedEvaluator):
     def _iteration(self, engine: Any, index: Any) -> dict:
         sample = self.dataset[index]
         image = sample["image"][None]
-        with self.mode(self.network), autocast(self.state.device, self.precision):
-            parts = list(predict_in_parts(self.inferer, image, self.network, self.state.device, self.scorer.decide))
-        decided = parts[0][1] if len(parts) == 1 else torch.cat([part for _, part in parts])
+        device, parts = self.state.device, []
+        with self.mode(self.network):
+            for logits in logits_in_slabs(self.inferer, image, self.network, device, self.precision):
+                parts.append(self.scorer.decide(logits))
+        decided = torch.cat(parts)
         self._measured[index] = self.scorer.measure(decided, sample["label"])
         if index == 0:
             self.example = {**sample, "decided": decided}
-        self.state.output = {"image": image, "label": sample["label"][None], "pred": parts[0][0]}
+        whole = logits[None].float() if len(parts) == 1 else None  # a large scan's logits never exist at once
+        label = sample["label"][None].to(logits.device)
+        self.state.output = {"image": image, "label": label, "pred": whole}
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
-
-
-def predict_in_parts(
-    inferer: Any, image: Tensor, network: nn.Module, device: torch.device, decide: Any
-) -> Iterator[tuple[Tensor | None, Tensor]]:
-    """The logits and the decision, or for a large scan each slab's decision alone."""
-    if isinstance(inferer, WindowInferer) and inferer.is_large(image.shape[2:]):
-        yield from ((None, decide(slab)) for slab in inferer.slabs(image, network))
-    else:
-        logits = inferer(image.to(device), network).float()
-        yield logits, decide(logits[0])
 
 
 class Validation:

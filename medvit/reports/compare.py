@@ -14,16 +14,11 @@ import numpy as np
 from medvit.data.documents import read_json
 from medvit.data.tables import read_own_table
 from medvit.errors import MedvitError, abridge, check_choice
-from medvit.metrics import classification, segmentation
+from medvit.metrics.headlines import HEADLINES
 from medvit.metrics.intervals import Statistic, paired_difference
 from medvit.reports.comparison import Comparison, Entry
 
-PLACES = ("dataset_dir", "output_dir", "cache_dir", "plan_file")
-# Each task's headline score, how to compute it, and the column of cases.csv that depends on the labels alone.
-HEADLINES = {
-    "segmentation": ("mean_dice", segmentation.headline, "truth_ml"),
-    "classification": ("auc", classification.headline, "label"),
-}
+PLACES = ("bundle_root", "dataset_dir", "output_dir", "cache_dir", "plan_file")
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
                 minutes=fmean(minutes) if minutes else None,
             )
         )
-    comparison = Comparison(HEADLINES[loaded[0].task][0], len(units), entries)
+    comparison = Comparison(HEADLINES[loaded[0].task], len(units), entries)
     if output_dir is not None:
         comparison.write(Path(output_dir))
     return comparison
@@ -89,9 +84,9 @@ def _load(folder: Path) -> _Run:
     settings_file = folder / "configs" / "settings.json"
     try:
         check_choice(f"{scores / 'summary.json'}: task", summary["task"], HEADLINES)
-        key, headline, truth_column = HEADLINES[summary["task"]]
-        statistic, units = headline(rows)
-        truth = {(row["case"], row.get("class", "")): row[truth_column] for row in rows}
+        headline = HEADLINES[summary["task"]]
+        statistic, units = headline.from_rows(rows)
+        truth = {(row["case"], row.get("class", "")): row[headline.truth_column] for row in rows}
         classes = frozenset(summary["classes"])
         settings = _flatten(read_json(settings_file)) if settings_file.is_file() else None
     except MedvitError:
@@ -100,7 +95,7 @@ def _load(folder: Path) -> _Run:
         raise MedvitError(f"{folder}: its results are not as medvit writes them ({error!r}). Score it again.") from None
     score = statistic(np.ones(len(units)))
     if math.isnan(score):
-        raise MedvitError(f"{folder} has no {key} to compare. The notes in its summary.json say why.")
+        raise MedvitError(f"{folder} has no {headline.key} to compare. The notes in its summary.json say why.")
     seed = settings.pop("seed", None) if settings else None
     training = summary.get("training") or {}
     return _Run(folder, summary["task"], classes, truth, statistic, units, score, settings, seed, training)

@@ -1,7 +1,6 @@
 """A comparison of runs, as terminal text, CSV, Markdown and LaTeX."""
 
 import io
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +10,10 @@ from typing import Any
 
 from medvit.atomic import write_text
 from medvit.data.tables import write_table
+from medvit.metrics.headlines import Headline
 from medvit.metrics.intervals import Interval
+from medvit.reports.markdown import escape
 
-SCORE_NAMES = {"mean_dice": "Mean Dice", "auc": "AUC"}
 LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -58,7 +58,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
-    score_key: str
+    headline: Headline
     cases: int
     entries: Sequence[Entry]
 
@@ -69,7 +69,7 @@ class Comparison:
                 "run": ", ".join(entry.runs),
                 **entry.settings,
                 "seeds": len(entry.runs),
-                self.score_key: entry.score,
+                self.headline.key: entry.score,
                 "standard_deviation": entry.deviation,
                 "difference": entry.difference,
                 **dict(zip(("difference_low", "difference_high"), entry.interval or (None, None), strict=True)),
@@ -95,12 +95,13 @@ class Comparison:
 
     def _cells(self) -> list[list[str]]:
         """The heading and the rows, for people to read."""
+        name = self.headline.name[0].upper() + self.headline.name[1:]
         rows = [
             {
                 "Run": entry.runs[0] + (f" (+{len(entry.runs) - 1})" if len(entry.runs) > 1 else ""),
                 **entry.settings,
                 "Seeds": str(len(entry.runs)),
-                SCORE_NAMES[self.score_key]: f"{entry.score:.4f}" + _format(" ± {:.4f}", entry.deviation),
+                name: f"{entry.score:.4f}" + _format(" ± {:.4f}", entry.deviation),
                 "Difference": _format("{:+.4f}", entry.difference),
                 "95% CI": _format("{0[0]:+.4f} to {0[1]:+.4f}", entry.interval),
                 "Verdict": entry.verdict,
@@ -127,7 +128,7 @@ class Comparison:
         return f"{buffer.getvalue()}\n{textwrap.fill(self.notes(), 100)}\n"
 
     def markdown(self) -> str:
-        heading, *rows = ([re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", cell) for cell in row] for row in self._cells())
+        heading, *rows = (list(map(escape, row)) for row in self._cells())
         lines = [f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *rows)]
         return "\n".join([*lines, "", self.notes(), ""])
 

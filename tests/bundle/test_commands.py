@@ -23,6 +23,8 @@ def test_inspect_shows_the_data_and_its_edited_plan_trains(datasets, tmp_path, c
     settings = {**synthetic.QUICK, "dataset_dir": datasets["segmentation"], "plan_file": path, "max_epochs": 1}
     status, printed = command("train", output_dir=tmp_path / "run", **settings)
     assert status == 2 and "roi_size: auto" in printed
+    status, printed = command("train", output_dir=tmp_path / "run", ignore_label=17, **settings)
+    assert status == 2 and "ignore_label is 17" in printed
     run = medvit.train(output_dir=tmp_path / "run", **settings | {"roi_size": "auto"})
     assert json.loads((run / "configs/plan.json").read_text()) == edited
 
@@ -67,6 +69,16 @@ def test_explain_refuses_what_it_cannot_do(trained, datasets, tmp_path, command)
     ]:
         status, printed = command("explain", run, source, output_dir=tmp_path, **settings)
         assert status == 2 and message in printed
+    status, printed = command("explain", run, scan, output_dir=scan.parent)
+    assert status == 2 and "holds the scan" in printed
+
+
+def test_compare_tells_an_overridden_component_from_another_seed(datasets, tmp_path, command):
+    settings = {**synthetic.QUICK, "dataset_dir": datasets["classification"], "max_epochs": 1}
+    plain = medvit.train(output_dir=tmp_path / "a", **settings)
+    other = medvit.train(output_dir=tmp_path / "b", seed=1, **settings, **{"train::augmentation::transpose": True})
+    status, printed = command("compare", plain, other)
+    assert status == 0 and "train::augmentation::transpose" in printed and "±" not in printed
 
 
 def test_compare_tabulates_real_runs(trained, tmp_path, command):

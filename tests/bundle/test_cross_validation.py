@@ -25,6 +25,8 @@ VOXELWISE = {
     "augmentation": "none",
     "iterations_per_epoch": 30,
 }
+# Its statistics come from the training cases, so each fold would plan its own.
+PLANNED = {"normalization": "ct"}
 
 
 def run_cv(root, output="cv", **settings):
@@ -59,7 +61,7 @@ def segmented(tmp_path_factory):
 def classified(tmp_path_factory):
     root = tmp_path_factory.mktemp("classification")
     synthetic.classification_data(root / "data", 12)
-    run_cv(root)
+    run_cv(root, **PLANNED)
     return root
 
 
@@ -130,11 +132,11 @@ def test_resumes_in_the_fold_where_it_stopped(classified, monkeypatch, capsys):
 
     monkeypatch.setattr(Trainer, "_iteration", counted)
     with pytest.raises(Interrupted):
-        run_cv(classified, "resumed")
-    resumed = run_cv(classified, "resumed")
+        run_cv(classified, "resumed", **PLANNED)
+    resumed = run_cv(classified, "resumed", **PLANNED)
     assert_identical(saved_weights(resumed), saved_weights(classified / "cv"))
     written = (resumed / "eval" / "summary.json").stat().st_mtime_ns
-    assert (run_cv(classified, "resumed") / "eval" / "summary.json").stat().st_mtime_ns == written
+    assert (run_cv(classified, "resumed", **PLANNED) / "eval" / "summary.json").stat().st_mtime_ns == written
     assert steps == [*range(1, 9)] * 2
 
 
@@ -144,7 +146,20 @@ def test_resumes_in_the_fold_where_it_stopped(classified, monkeypatch, capsys):
 )
 def test_refusals(classified, settings, message):
     with pytest.raises(MedvitError, match=message):
-        run_cv(classified, **settings)
+        run_cv(classified, **PLANNED, **settings)
+
+
+def test_an_ensemble_is_not_passed_off_as_that_of_new_folds(classified):
+    shutil.copytree(classified / "cv", classified / "pruned", ignore=shutil.ignore_patterns("fold_1"))
+    with pytest.raises(MedvitError, match="no finished fold_1"):
+        run_cv(classified, "pruned", **PLANNED)
+
+
+def test_a_folder_of_other_files_is_refused(classified):
+    (classified / "project" / "fold_1").mkdir(parents=True)
+    (classified / "project" / "fold_ids.csv").touch()
+    with pytest.raises(MedvitError, match="not a medvit run"):
+        run_cv(classified, "project")
 
 
 def test_a_single_run_cannot_take_over_the_folder(classified):

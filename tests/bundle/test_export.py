@@ -142,9 +142,10 @@ def test_a_disagreement_leaves_nothing_behind(exported, trained, tmp_path, monke
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_local_path_in_a_component_is_refused(trained, tmp_path):
+@pytest.mark.parametrize("value", ["$numpy.load('/data/atlas.npy')", "../patients/atlas.nii", "C:\\atlas.nii"])
+def test_a_local_path_in_a_component_is_refused(trained, tmp_path, value):
     config = shutil.copytree(trained(), tmp_path / "run") / "configs/inference.yaml"
-    config.write_text(config.read_text() + "atlas: $numpy.load('/home/ada/atlas.npy')\n")
+    config.write_text(config.read_text() + f"atlas: {value}\n")
     with pytest.raises(MedvitError, match="atlas holds the local path"):
         export(tmp_path / "run", tmp_path / "shared")
 

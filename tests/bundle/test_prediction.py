@@ -145,3 +145,20 @@ def test_evaluation_refuses_labels_that_the_model_does_not_know(trained, tmp_pat
     data = synthetic.segmentation_data(tmp_path / "data", 2, (17, 5))
     status, printed = command("evaluate", trained(), dataset_dir=data, output_dir=tmp_path / "out")
     assert status == 2 and "case_00" in printed and not (tmp_path / "out").exists()
+
+
+def test_evaluation_notices_other_names_for_the_same_values(tmp_path, command):
+    data = synthetic.segmentation_data(tmp_path / "data", 5)
+    pairs = [{"image": f"images/{path.name}", "label": f"labels/{path.name}"} for path in (data / "images").iterdir()]
+    for name, organs in [("ours", ["liver", "spleen"]), ("theirs", ["spleen", "liver"])]:
+        labels = dict(enumerate(["background", *organs]))
+        (data / f"{name}.json").write_text(json.dumps({"labels": labels, "training": pairs}))
+    run = medvit.train(dataset_dir=data / "ours.json", output_dir=tmp_path / "run", **synthetic.QUICK)
+    status, printed = command("evaluate", run, dataset_dir=data / "theirs.json", output_dir=tmp_path / "out")
+    assert status == 0 and "1 is spleen in theirs.json, and liver to the model" in printed
+
+
+@pytest.mark.parametrize("value", [True, 1])
+def test_only_the_models_own_values_can_be_filtered(trained, scans, tmp_path, value):
+    with pytest.raises(MedvitError, match="largest_component"):
+        medvit.predict(trained(), scans, tmp_path / "out", largest_component=value)

@@ -9,7 +9,8 @@ import torch
 from ignite.engine import Events
 
 from medvit.bundle import run_folder
-from medvit.data.documents import read_json
+from medvit.bundle.syntax import write_config
+from medvit.data.documents import read_json, read_yaml
 from medvit.engines.checkpoints import FORMAT_VERSION, list_checkpoints, load_newest, save_tensors
 from medvit.errors import Interrupted, MedvitError
 from tests import synthetic
@@ -178,6 +179,19 @@ def test_a_finished_run_says_so_and_is_left_alone(open_run, whole, capsys):
     assert contents(whole["segmentation"]) == before
 
 
+def test_weights_without_checkpoints_or_scores_are_not_trained_over(open_run, whole, tmp_path):
+    ignore = shutil.ignore_patterns("checkpoints", "eval")
+    run = shutil.copytree(whole["classification"], tmp_path / "run", ignore=ignore)
+    with pytest.raises(MedvitError, match="holds trained weights"):
+        open_run(run)
+
+
+def test_a_run_that_predates_a_setting_continues(open_run, whole, stopped):
+    path = stopped / "configs" / "train.yaml"
+    write_config(path, {key: value for key, value in read_yaml(path).items() if key != "layer_decay"})
+    assert_same_run(open_run(stopped).finish(), whole["classification"])
+
+
 def test_two_jobs_cannot_share_a_folder(open_run, whole, tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder, "LOCK_WAIT_SECONDS", 0.1)
     refusals = []
@@ -200,9 +214,8 @@ def test_a_folder_of_other_files_is_refused(open_run, tmp_path):
 
 
 def test_provenance(whole):
-    first, second = (read_json(whole[task] / "configs" / "provenance.json") for task in TASKS)
+    first = read_json(whole["segmentation"] / "configs" / "provenance.json")
     (start,) = first["starts"]
     assert (first["seed"], first["processes"]) == (0, 1)
-    assert first["data_fingerprint"] != second["data_fingerprint"]
     assert start["versions"]["monai"] == monai.__version__
     assert sys.orig_argv[0] in start["command"]

@@ -68,6 +68,15 @@ def test_bad_scans_are_listed_and_the_rest_are_written(tmp_path, capsys):
     assert "thick: its spacing" in capsys.readouterr().err
 
 
+def test_running_out_of_memory_inside_a_transform_fails_that_scan_alone(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(RestoreMask, "__call__", exhausted)
+    (failure,) = predict([save_case(tmp_path, "a", IMAGE, affine=AFFINE)], tmp_path / "out")
+    assert failure.startswith("a: Out of memory")
+
+
 def test_a_classification_is_a_row_for_each_scan(tmp_path):
     plan = plan_with(task="classification")
     cases = [save_case(tmp_path, name, np.full((9, 30, 9), level)) for name, level in [("b", 141), ("a", 0)]]

@@ -55,7 +55,7 @@ def test_the_rate_warms_up_and_then_follows_torchs_cosine(open_run):
 
 
 def test_the_budget_that_runs_out_first_sets_the_progress():
-    schedule = Schedule(10, max_epochs=10, max_minutes=1)
+    schedule = Schedule(10, max_epochs=10, max_minutes=1, warmup=0.05)
     assert [schedule.progress(*spent) for spent in [(50, 6), (10, 45), (10, 90)]] == [0.5, 0.75, 1]
 
 

@@ -9,6 +9,7 @@ fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
 allow_duplicates: false  # only warn of identical images on both sides of a split
+positive_class: null  # which of two classes is the positive one; null is the second
 
 # --- Plan ---
 roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where the scans are smaller
@@ -166,7 +167,7 @@ validate:
   dataset: {_target_: medvit.data.sampling.CachedVolumes, data: $@experiment.split.val, cache: "@cache", plan: "@plan"}
   # Quicker than the final inferer, and used for the curves.
   inferer: {_target_: SimpleInferer}
-  scorer: {_target_: medvit.engines.validation.AucScorer, plan: "@plan"}
+  scorer: {_target_: medvit.engines.scorers.AucScorer, plan: "@plan"}
   handlers: []
   evaluator:
     _target_: medvit.engines.validation.Validator

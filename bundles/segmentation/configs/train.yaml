@@ -174,7 +174,7 @@ validate:
   dataset: {_target_: medvit.data.sampling.CachedVolumes, data: $@experiment.split.val, cache: "@cache", plan: "@plan"}
   # Quicker than the final inferer, and used for the curves.
   inferer: {_target_: medvit.engines.inferers.WindowInferer, plan: "@plan", roi_size: "@roi_size", overlap: 0.25}
-  scorer: {_target_: medvit.engines.validation.DiceScorer, plan: "@plan"}
+  scorer: {_target_: medvit.engines.scorers.DiceScorer, plan: "@plan"}
   handlers: []
   evaluator:
     _target_: medvit.engines.validation.Validator

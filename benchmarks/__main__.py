@@ -1,0 +1,26 @@
+"""`make bench`: every speed benchmark on the device at hand, then the tables and the plot of docs/benchmarks.md."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import publish
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", type=Path, help="also measure scores, on the data sets in this folder")
+    args = parser.parse_args()
+    commands = [["step", *["--compiled"] * torch.cuda.is_available()], ["pipeline"], ["prediction"], ["scale"]]
+    if args.data is not None:
+        commands.append(["accuracy", str(args.data)])
+    for name, *arguments in commands:
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
+    publish.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Draws the tables and the plot of docs/benchmarks.md from the stored results: `python -m benchmarks.publish`."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from medvit.atomic import write_text
+from medvit.reports.plots import save_figure
+from medvit.reports.style import FAINT, colour, new_figure
+
+RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+NNUNET_DICE = 0.8891  # published, mean of 5 folds
+
+Rows = Iterator[Sequence[object]]
+
+
+def results(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for path in sorted(RESULTS.glob(f"{name}_*.json")):
+        yield {"cpu": "CPU", "cuda": "GPU"}[path.stem.rpartition("_")[2]], json.loads(path.read_text())
+
+
+def trials(prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for device, report in results("accuracy"):
+        yield from ((device, trial) for name, trial in sorted(report["trials"].items()) if name.startswith(prefix))
+
+
+def _command(trial: dict[str, Any]) -> str:
+    return f"`{trial['command'].removeprefix('medvit ')}`"
+
+
+def _scores(prefix: str, score: str) -> Rows:
+    yield "`medvit`", "Device", score, "95% interval", "Steps", "Whole command, minutes", "Peak GB"
+    for device, trial in trials(prefix):
+        figures = f"{trial['score']:.4f}", "{:.3f} to {:.3f}".format(*trial["interval"]), trial["training"]["steps"]
+        yield _command(trial), device, *figures, f"{trial['command_minutes']:.1f}", f"{trial['peak_gb']:.1f}"
+
+
+def _vessel() -> Rows:
+    yield "`medvit`", "Device", "Training minutes", "Test AUC, mean ± sd", "Each seed"
+    groups = defaultdict(list)
+    for device, trial in trials("vessel/"):
+        groups[re.sub(r" --seed \d+", "", _command(trial)), device].append(trial)
+    for key, seeds in groups.items():
+        scores = [trial["score"] for trial in seeds]
+        spread = f" ± {stdev(scores):.3f}" if len(scores) > 1 else ""
+        minutes = f"{seeds[0]['training']['minutes']:.1f}"
+        yield *key, minutes, f"{fmean(scores):.3f}{spread}", ", ".join(f"{score:.3f}" for score in scores)
+
+
+def _step() -> Rows:
+    yield "Device", "Step", "Model", "ms (range)", "Time over ours", "Target", "Peak MB", "Share of peak"
+    for device, report in results("step"):
+        for group in report["groups"].values():
+            for key, rows in group.items():
+                for model, row in rows.items() if isinstance(rows, dict) else ():
+                    start = device, f"{group['task']}, batch {group['batch']}, {key.replace('_', ' ')}", f"`{model}`"
+                    if "median_s" not in row:
+                        yield *start, "failed", "", "", "", ""
+                        continue
+                    times = "{:.0f} ({:.0f} to {:.0f})".format(*(1e3 * row[f"{k}_s"] for k in ("median", "min", "max")))
+                    figures = (row.get(name) or "" for name in ("ratio_to_ours", "target_ratio", "peak_mb"))
+                    yield *start, times, *figures, f"{row['share_of_peak']:.0%}"
+
+
+def _contenders() -> Rows:
+    yield "Device", "Benchmark", "Contender", "Seconds (range)", "Time over ours"
+    for name in ("pipeline", "prediction"):
+        for device, report in results(name):
+            ours = report["contenders"]["medvit"]["median_s"]
+            for contender, row in report["contenders"].items():
+                times = "{median_s:.2f} ({min_s:.2f} to {max_s:.2f})".format(**row)
+                yield device, name, contender, times, f"{row['median_s'] / ours:.2f}"
+
+
+def _scale() -> Rows:
+    yield "Device", "Job", "Preparation, s", "First step on a warm cache, s", "Memory, GB"
+    for device, report in results("scale"):
+        for count, row in report.get("many_cases", {}).get("cases", {}).items():
+            figures = row["preparation_s"], row["warm_first_step_s"], f"{row['private_gb']:.2f} private"
+            yield device, f"Training on {int(count):,} small cases", *figures
+        if large := report.get("large_scan"):
+            job = f"Predicting {'×'.join(map(str, large['shape']))} with {large['classes']} classes"
+            yield device, job, "", "", f"{large['peak_gb']} peak"
+
+
+TABLES: dict[str, Callable[[], Rows]] = {
+    "hippocampus": lambda: _scores("hippocampus", "Mean Dice"),
+    "peers": lambda: _scores("peers/", "Mean Dice"),
+    "ixi": lambda: _scores("ixi/", "Pooled AUC"),
+    "vessel": _vessel,
+    "step": _step,
+    "contenders": _contenders,
+    "scale": _scale,
+}
+
+
+def table(name: str) -> str:
+    if name == "ablation":
+        return (RESULTS / "ablation.md").read_text(encoding="utf-8")
+    heading, *rows = TABLES[name]()
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (heading, ["---"] * len(heading), *rows))
+
+
+def plot() -> None:
+    """Each point is a run of its own on the CPU. A peer shows its best learning rate."""
+    best: dict[str, dict[float, float]] = defaultdict(dict)
+    for device, trial in [*trials("hippocampus/"), *trials("peers/")]:
+        if device == "CPU":
+            points, minutes = best[trial["training"]["model"]], round(trial["training"]["minutes"], 1)
+            points[minutes] = max(trial["score"], points.get(minutes, 0))
+    figure = new_figure(6.4, 3.6, layout="constrained")
+    axes = figure.subplots()
+    for i, (model, points) in enumerate(best.items()):
+        style = "o-" if model.endswith("_tiny") else "s--"
+        axes.plot(*zip(*sorted(points.items()), strict=True), style, color=colour(i), label=model)
+    axes.axhline(NNUNET_DICE, color=FAINT, linestyle=":", label="nnU-Net, published: 5 folds, 9 GPU hours each")
+    axes.set(xlabel="Training minutes on 2 CPU cores", ylabel="Hippocampus mean Dice, fold 0", xlim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=8, loc="best")
+    save_figure(figure, DOCS / "images" / "time_to_accuracy.png")
+
+
+def main() -> None:
+    page = DOCS / "benchmarks.md"
+    marked = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
+    write_text(page, marked.sub(lambda found: found[1] + table(found[2]) + found[3], page.read_text(encoding="utf-8")))
+    plot()
+
+
+if __name__ == "__main__":
+    main()
