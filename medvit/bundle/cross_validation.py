@@ -11,7 +11,8 @@ import torch
 from medvit.atomic import write_json
 from medvit.bundle.card import write_card
 from medvit.bundle.commands import Experiments, open_training, plain_errors
-from medvit.bundle.experiment import Experiment, examine
+from medvit.bundle.examination import examine
+from medvit.bundle.experiment import Experiment
 from medvit.bundle.run_folder import RunFolder
 from medvit.bundle.scoring import Scoring
 from medvit.bundle.settings import AUTO

@@ -40,6 +40,8 @@ class Evaluation(Prediction):
         )
         problems += channel_problems(self.facts, plan.in_channels) + label_problems(self.cases, self.facts, plan)
         raise_problems([*manifest.problems, *problems], source)
+        for warning in manifest.warnings:
+            warn(warning)
         self.patients = patients_of(manifest, settings.patient_regex)
         self.scans = unlabelled(self.cases)
         self.notes = [

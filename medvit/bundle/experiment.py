@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,107 +10,26 @@ from typing import Any
 import torch
 
 from medvit.bundle.configure import Request
+from medvit.bundle.examination import examine, planned_settings
 from medvit.bundle.files import bundle_configs
 from medvit.bundle.run_folder import MACHINE_KEYS, RunFolder, check_outside
 from medvit.bundle.settings import AUTO, TrainSettings, plain
 from medvit.bundle.syntax import differences, literal, with_dependencies
 from medvit.console import say, warn
 from medvit.data.cache import Cache
-from medvit.data.case import Case, Manifest, Split
-from medvit.data.checks import channel_problems, label_problems, leaks, undeclared_labels, unmixed_labels
+from medvit.data.case import Case
 from medvit.data.documents import read_yaml
-from medvit.data.manifests import read_manifest
 from medvit.data.parallel import count_cores
-from medvit.data.plan import Plan, load_plan
-from medvit.data.planner import Wishes, make_plan
-from medvit.data.splits import make_split, patients_of
-from medvit.data.survey import Facts, digest, survey
+from medvit.data.plan import Plan
+from medvit.data.splits import patients_of
+from medvit.data.survey import digest
 from medvit.engines import ranks
 from medvit.engines.runtime import choose_precision, seed_all
 from medvit.engines.signals import stopping_at_once
 from medvit.errors import MAX_LISTED, MedvitError, raise_problems
-from medvit.networks.factory import find_preset, size_multiple
+from medvit.networks.factory import find_preset
 
 DEFAULT_EPOCHS = 100
-PLAN_KEYS = ("roi_size", "spacing", "normalization", "mirror_axes")
-
-
-@dataclass(frozen=True)
-class Findings:
-    """A data set after every check. Where there are problems, `split` and `plan` may be missing."""
-
-    manifest: Manifest
-    facts: dict[str, Facts]
-    split: Split | None
-    plan: Plan | None
-    problems: list[str]
-    warnings: list[str]
-
-
-def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Findings:
-    """The checks that `medvit inspect` shows and that training insists on. Later folds are checked for leaks."""
-    manifest = read_manifest(settings.path("dataset_dir"), settings.task)
-    if settings.ignore_label is not None:
-        manifest = replace(manifest, ignore_label=settings.ignore_label)
-    if settings.regions:
-        manifest = replace(manifest, regions={name: tuple(values) for name, values in settings.regions.items()})
-    check_outside(settings.cache, settings.path("dataset_dir"), "cache_dir")
-    given = load_plan(settings.plan_file) if settings.plan_file else None
-    facts, problems = survey(manifest.cases, settings.cache, settings.label_grid, manifest.ignore_label)
-    channels = given.in_channels if given else len(manifest.modalities)
-    problems = [*manifest.problems, *problems, *channel_problems(facts, channels)]
-    warnings = list(manifest.warnings)
-    if given is None:
-        problems += undeclared_labels(manifest, facts)
-        warnings += unmixed_labels(manifest, facts)
-    warnings += [f"{name}: {warning}" for name, case in facts.items() for warning in case.warnings]
-    split = plan = None
-    try:
-        split = make_split(manifest, settings.fold, settings.num_folds, settings.patient_regex)
-        later = [make_split(manifest, fold, settings.num_folds, settings.patient_regex) for fold in later_folds]
-        (warnings if settings.allow_duplicates else problems).extend(leaks(facts, split, *later))
-        if given is not None:
-            problems += _disagreements(given, settings) or label_problems(manifest.cases, facts, given)
-            plan = given
-        elif not problems:
-            plan = make_plan(manifest, split, facts, _wishes(settings))
-    except MedvitError as error:
-        problems.append(str(error))
-    return Findings(manifest, facts, split, plan, problems, warnings)
-
-
-def _wishes(settings: TrainSettings) -> Wishes:
-    fixed = {key: getattr(settings, key) for key in PLAN_KEYS if getattr(settings, key) != AUTO}
-    preset = find_preset(settings.model, settings.task)
-    return Wishes(
-        **fixed,
-        positive_class=settings.positive_class,
-        size_multiple=lambda longest: size_multiple(settings.model, settings.task, settings.model_args, longest),
-        follows_strides=preset.family != "monai" and "patch_size" not in settings.model_args,
-    )
-
-
-def _planned(plan: Plan) -> dict[str, Any]:
-    values = {key: getattr(plan, key) for key in PLAN_KEYS if key != "normalization"}
-    return {**values, "normalization": [channel.normalization for channel in plan.channels]}
-
-
-def _disagreements(plan: Plan, settings: TrainSettings) -> list[str]:
-    if plan.task != settings.task:
-        return [f"{settings.plan_file} is a plan for {plan.task}, and the task is {settings.task}."]
-    regions = {name: list(values) for name, values in plan.regions.items()}
-    positive_class = plan.classes[1] if len(plan.classes) == 2 else None
-    labels = {"ignore_label": plan.ignore_label, "regions": regions, "positive_class": positive_class}
-    unplanned = [
-        f"{key} is {given}, and {settings.plan_file} has {value}. Make the plan again with medvit inspect --{key}."
-        for key, value in labels.items()
-        if (given := getattr(settings, key)) not in (None, {}, value)
-    ]
-    return unplanned + [
-        f"{key} is {getattr(settings, key)}, and {settings.plan_file} has {value}. Edit the plan, or set {key}: auto."
-        for key, value in _planned(plan).items()
-        if getattr(settings, key) not in (AUTO, value, value[:1] if len(set(value)) == 1 else value)
-    ]
 
 
 class Experiment:
@@ -214,7 +132,7 @@ def _resolve(request: Request[TrainSettings], plan: Plan, cases: int) -> TrainSe
         "precision": choose_precision(AUTO, device, training=True) if on_gpu or is_ours else "fp32",
     }
     update = {key: value for key, value in automatic.items() if getattr(asked, key) == AUTO}
-    settings = asked.model_copy(update=update | _planned(plan))
+    settings = asked.model_copy(update=update | planned_settings(plan))
     if settings.max_epochs is None and settings.max_minutes is None:
         raise MedvitError("max_epochs and max_minutes are both null, so training would never end. Set one.")
     if settings.fold == "all" and (settings.final_weights == "best" or settings.patience):

@@ -10,7 +10,7 @@ import numpy as np
 
 from medvit.atomic import write_json
 from medvit.bundle.commands import Experiments, open_training, plain_errors
-from medvit.bundle.experiment import Findings, examine
+from medvit.bundle.examination import Findings, examine
 from medvit.bundle.run_folder import RunFolder, check_outside
 from medvit.bundle.scoring import view_of
 from medvit.console import say, warn

@@ -142,7 +142,7 @@ def test_resumes_in_the_fold_where_it_stopped(classified, monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"fold": 1}, "Leave fold out"), ({"num_folds": 3}, "num_folds: 2 then"), ({"output": "cv/fold_0"}, "single run")],
+    [({"fold": 1}, "Leave fold out"), ({"seed": 3}, "seed: 0 then"), ({"output": "cv/fold_0"}, "single run")],
 )
 def test_refusals(classified, settings, message):
     with pytest.raises(MedvitError, match=message):

@@ -1,4 +1,5 @@
 import gzip
+import locale
 import tempfile
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,14 @@ from medvit.errors import MedvitError
 DATA = np.random.default_rng(0).integers(0, 3000, (20, 24, 6)).astype(np.int16)
 AFFINE = nib.affines.from_matvec(Rotation.from_rotvec([0.3, -0.2, 1.9]).as_matrix() * [0.7, 1.3, 4.0], [5, -40, 12])
 FLIP = np.array([[-1], [-1], [1]])
+
+
+@pytest.fixture(autouse=True)
+def restore_locale():
+    """Writing DICOM with SimpleITK leaves the process in the C locale."""
+    before = locale.setlocale(locale.LC_ALL)
+    yield
+    locale.setlocale(locale.LC_ALL, before)
 
 
 def read(*paths):
