@@ -84,7 +84,7 @@ class Muon(torch.optim.AdamW):
             grads = torch.stack([parameter.grad.flatten(1) for parameter in alike if parameter.grad is not None])
             state = self.state[alike[0]]
             if not state:
-                state.update(step=torch.zeros(()), momentum=torch.zeros_like(grads))
+                state.update(step=grads.new_zeros(()), momentum=torch.zeros_like(grads))
             go: Any = 1.0
             if skip is not None:
                 go, grads = 1 - skip, torch.where(skip.bool(), state["momentum"], grads)
