@@ -98,6 +98,7 @@ def run(trial: Trial, data: Path, runs: Path) -> dict[str, Any]:
         **{name: validation[name] for name in ("folds", "mean_dice_unfiltered", "training") if name in validation},
         **costs,
         "precision": json.loads((folder / "configs" / "settings.json").read_text())["precision"],
+        "hardware": timing.hardware(DEVICE),
     }
 
 
@@ -112,7 +113,7 @@ def main() -> None:
         if any(fnmatch.fnmatch(trial.name, pattern) for pattern in args.only):
             result = run(trial, args.data.resolve(), args.runs.resolve())
             earlier = json.loads(args.output.read_text())["trials"] if args.output.exists() else {}
-            write_json(args.output, {"hardware": timing.hardware(DEVICE), "trials": earlier | {trial.name: result}})
+            write_json(args.output, {"trials": earlier | {trial.name: result}})
 
 
 if __name__ == "__main__":

@@ -18,14 +18,19 @@ NNUNET_DICE = 0.8891  # published, mean of 5 folds
 Rows = Iterator[Sequence[object]]
 
 
-def results(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for path in sorted(RESULTS.glob(f"{name}_*.json")):
-        yield {"cpu": "CPU", "cuda": "GPU"}[path.stem.rpartition("_")[2]], json.loads(path.read_text())
+def results(name: str) -> list[dict[str, Any]]:
+    return [json.loads(path.read_text()) for path in sorted(RESULTS.glob(f"{name}_*.json"))]
 
 
-def trials(prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for device, report in results("accuracy"):
-        yield from ((device, trial) for name, trial in sorted(report["trials"].items()) if name.startswith(prefix))
+def trials(prefix: str) -> Iterator[dict[str, Any]]:
+    for report in results("accuracy"):
+        yield from (trial for name, trial in sorted(report["trials"].items()) if name.startswith(prefix))
+
+
+def _device(result: dict[str, Any]) -> str:
+    """Maker and family, such as "Intel Xeon"."""
+    hardware = result["hardware"]
+    return " ".join((hardware["gpu"] or hardware["cpu"]).replace("(R)", "").split()[:2])
 
 
 def _command(trial: dict[str, Any]) -> str:
@@ -34,16 +39,17 @@ def _command(trial: dict[str, Any]) -> str:
 
 def _scores(prefix: str, score: str) -> Rows:
     yield "`medvit`", "Device", score, "95% interval", "Steps", "Whole command, minutes", "Peak GB"
-    for device, trial in trials(prefix):
+    for trial in trials(prefix):
         figures = f"{trial['score']:.4f}", "{:.3f} to {:.3f}".format(*trial["interval"]), trial["training"]["steps"]
-        yield _command(trial), device, *figures, f"{trial['command_minutes']:.1f}", f"{trial['peak_gb']:.1f}"
+        costs = f"{trial['command_minutes']:.1f}", f"{trial['peak_gb']:.1f}"
+        yield _command(trial), _device(trial), *figures, *costs
 
 
 def _vessel() -> Rows:
     yield "`medvit`", "Device", "Training minutes", "Test AUC, mean ± sd", "Each seed"
     groups = defaultdict(list)
-    for device, trial in trials("vessel/"):
-        groups[re.sub(r" --seed \d+", "", _command(trial)), device].append(trial)
+    for trial in trials("vessel/"):
+        groups[re.sub(r" --seed \d+", "", _command(trial)), _device(trial)].append(trial)
     for key, seeds in groups.items():
         scores = [trial["score"] for trial in seeds]
         spread = f" ± {stdev(scores):.3f}" if len(scores) > 1 else ""
@@ -53,7 +59,8 @@ def _vessel() -> Rows:
 
 def _step() -> Rows:
     yield "Device", "Step", "Model", "ms (range)", "Time over ours", "Target", "Peak MB", "Share of peak"
-    for device, report in results("step"):
+    for report in results("step"):
+        device = _device(report)
         for group in report["groups"].values():
             for key, rows in group.items():
                 for model, row in rows.items() if isinstance(rows, dict) else ():
@@ -69,22 +76,22 @@ def _step() -> Rows:
 def _contenders() -> Rows:
     yield "Device", "Benchmark", "Contender", "Seconds (range)", "Time over ours"
     for name in ("pipeline", "prediction"):
-        for device, report in results(name):
+        for report in results(name):
             ours = report["contenders"]["medvit"]["median_s"]
             for contender, row in report["contenders"].items():
                 times = "{median_s:.2f} ({min_s:.2f} to {max_s:.2f})".format(**row)
-                yield device, name, contender, times, f"{row['median_s'] / ours:.2f}"
+                yield _device(report), name, contender, times, f"{row['median_s'] / ours:.2f}"
 
 
 def _scale() -> Rows:
     yield "Device", "Job", "Preparation, s", "First step on a warm cache, s", "Memory, GB"
-    for device, report in results("scale"):
+    for report in results("scale"):
         for count, row in report.get("many_cases", {}).get("cases", {}).items():
             figures = row["preparation_s"], row["warm_first_step_s"], f"{row['private_gb']:.2f} private"
-            yield device, f"Training on {int(count):,} small cases", *figures
+            yield _device(report["many_cases"]), f"Training on {int(count):,} small cases", *figures
         if large := report.get("large_scan"):
             job = f"Predicting {'×'.join(map(str, large['shape']))} with {large['classes']} classes"
-            yield device, job, "", "", f"{large['peak_gb']} peak"
+            yield _device(large), job, "", "", f"{large['peak_gb']} peak"
 
 
 TABLES: dict[str, Callable[[], Rows]] = {
@@ -106,16 +113,17 @@ def table(name: str) -> str:
 
 
 def plot() -> None:
-    """Each point is a run of its own on the CPU. A peer shows its best learning rate."""
+    """Each point is a run of its own on a CPU. A peer shows its best learning rate."""
     best: dict[str, dict[float, float]] = defaultdict(dict)
-    for device, trial in [*trials("hippocampus/"), *trials("peers/")]:
-        if device == "CPU":
-            points, minutes = best[trial["training"]["model"]], round(trial["training"]["minutes"], 1)
+    for trial in [*trials("hippocampus/"), *trials("peers/")]:
+        if trial["hardware"]["device"] == "cpu":
+            points = best[f"{trial['training']['model']}, {_device(trial)}"]
+            minutes = round(trial["training"]["minutes"], 2)
             points[minutes] = max(trial["score"], points.get(minutes, 0))
     figure = new_figure(6.4, 3.6, layout="constrained")
     axes = figure.subplots()
     for i, (model, points) in enumerate(best.items()):
-        style = "o-" if model.endswith("_tiny") else "s--"
+        style = "o-" if "_tiny" in model else "s--"
         axes.plot(*zip(*sorted(points.items()), strict=True), style, color=colour(i), label=model)
     axes.axhline(NNUNET_DICE, color=FAINT, linestyle=":", label="nnU-Net, published: 5 folds, 9 GPU hours each")
     axes.set(xlabel="Training minutes on 2 CPU cores", ylabel="Hippocampus mean Dice, fold 0", xlim=(0, None))
