@@ -28,3 +28,11 @@ def private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_subprocesses():
+    with pytest.MonkeyPatch.context() as patch:
+        for folder in (Path(__file__).parents[1], Path(__file__).parent / "startup"):
+            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield

@@ -28,7 +28,7 @@ from tests.engines import runs
 from tests.engines.runs import BACKBONES, NO_BATCH_NORM, TASKS, Run, assert_identical, first_gradient, saved_weights
 
 MODELS = list(itertools.product(TASKS, BACKBONES))
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[2])}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 

@@ -97,7 +97,7 @@ def raise_cuda_error():
 def test_out_of_memory_names_the_settings_to_change(data, tmp_path, allocate):
     run = Run(data, tmp_path)
     run.trainer.network.register_forward_pre_hook(lambda *_: allocate())
-    with pytest.raises(RunError, match="Out of memory.*batch_size.*roi_size.*activation_checkpointing"):
+    with pytest.raises(RunError, match="Out of memory.*activation_checkpointing.*batch_size.*roi_size"):
         run.finish()
     # Nothing was saved, so the folder takes the new settings.
     assert Run(data, tmp_path, batch_size=1, accumulation_steps=2).trainer.loader.samples == 2

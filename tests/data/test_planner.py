@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from medvit.bundle.experiment import _wishes
+from medvit.bundle.examination import _wishes
 from medvit.data.case import Case, Manifest, Split
 from medvit.data.plan import load_plan
 from medvit.data.planner import Wishes, make_plan
