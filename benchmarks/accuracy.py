@@ -50,7 +50,7 @@ def trials() -> Iterator[Trial]:
     for model in BACKBONES:
         for minutes in (0.25, 1, 2, 3):
             yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, f"hippocampus_{model} --max_minutes {minutes}")
-        fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 1.5 --val_interval 100 --tta false"
+        fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 6 --val_interval 100 --tta false"
         yield Trial(f"hippocampus_96/{model}", HIPPOCAMPUS, fine)
         yield Trial(f"ixi/{model}", IXI, f"ixi_{model}", "cv")
         for seed in SEEDS:
