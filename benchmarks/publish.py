@@ -40,7 +40,9 @@ def _command(trial: dict[str, Any]) -> str:
 def _scores(prefix: str, score: str) -> Rows:
     yield "`medvit`", "Device", score, "95% interval", "Steps", "Whole command, minutes", "Peak GB"
     for trial in trials(prefix):
-        figures = f"{trial['score']:.4f}", "{:.3f} to {:.3f}".format(*trial["interval"]), trial["training"]["steps"]
+        shown, unfiltered = f"{trial['score']:.4f}", f"{trial.get('mean_dice_unfiltered', trial['score']):.4f}"
+        shown += f" ({unfiltered} unfiltered)" * (unfiltered != shown)
+        figures = shown, "{:.3f} to {:.3f}".format(*trial["interval"]), trial["training"]["steps"]
         costs = f"{trial['command_minutes']:.1f}", f"{trial['peak_gb']:.1f}"
         yield _command(trial), _device(trial), *figures, *costs
 
