@@ -30,7 +30,7 @@ def phantom(rng: np.random.Generator, with_lesion: bool) -> tuple[np.ndarray, np
     texture = ndimage.gaussian_filter(rng.normal(size=body.shape), 5)
     image = ndimage.gaussian_filter(body * (80 + 8 * texture / texture.std()) + 50 * organ + 80 * lesion, 0.8)
     grey = (np.round(image / GREY_STEP) * GREY_STEP).clip(0, 255)
-    return grey.astype(np.uint8), organ.astype(np.uint8) + lesion
+    return grey.astype(np.uint8), organ.astype(np.uint8)
 
 
 def main(folder: Path) -> None:
@@ -45,7 +45,7 @@ def main(folder: Path) -> None:
         rows.append(f"{entry['image']},{['healthy', 'lesion'][i % 2]},{'val' if i < VALIDATION else 'train'}")
     description = {
         "description": "Synthetic phantoms, made by make_samples.py",
-        "labels": {"0": "background", "1": "organ", "2": "lesion"},
+        "labels": {"0": "background", "1": "organ"},
         "validation": entries[:VALIDATION],
         "training": entries[VALIDATION:],
     }
