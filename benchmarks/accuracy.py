@@ -48,7 +48,7 @@ class Trial:
 
 def trials() -> Iterator[Trial]:
     for model in BACKBONES:
-        for minutes in (0.25, 1, 2, 3):
+        for minutes in (0.25, 1, 3):
             yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, f"hippocampus_{model} --max_minutes {minutes}")
         fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 6 --val_interval 100 --tta false"
         yield Trial(f"hippocampus_96/{model}", HIPPOCAMPUS, fine)

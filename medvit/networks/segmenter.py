@@ -11,6 +11,7 @@ from medvit.networks.layers import ConvNorm, ConvStem, Linear
 
 MAX_WIDTH = 128
 HIDDEN_STATES = 4  # how many of a ViT's blocks feed the decoder, evenly spaced, as in UNETR
+FOREGROUND_ODDS = 0.03  # of each structure against the background, at the start
 
 
 class Merge(nn.Module):
@@ -82,6 +83,8 @@ class Segmenter(nn.Module):
             self.decoder.append(Merge(coarse, [levels[i] for i in taps], width, norm))
             coarse = Level(width, stride)
         self.head = Linear(decoder_width, num_classes)
+        # From even odds, the first hundreds of steps go to learning the background, and a class can stay lost in it.
+        self.head.bias.data[1:] += math.log(FOREGROUND_ODDS)
 
     def forward_features(self, x: Tensor) -> list[Tensor]:
         return self.backbone.forward_features(x)

@@ -184,3 +184,11 @@ def test_a_given_patch_size_holds_on_large_inputs():
 def test_refusals(name, arguments, message):
     with pytest.raises(MedvitError, match=message), torch.device("meta"):
         create_model(name, **arguments)
+
+
+@pytest.mark.parametrize("name", ["iformer_tiny", "vit_tiny"])
+def test_a_new_segmenter_expects_mostly_background(name):
+    torch.manual_seed(0)
+    network = create_model(name, "segmentation", 1, 3, (32, 32, 32))
+    shares = network(torch.randn(2, 1, 32, 32, 32)).softmax(1).mean((0, 2, 3, 4))
+    assert shares[0] > 0.85 and shares.min() > 0.01
