@@ -81,7 +81,7 @@ def _contenders() -> Rows:
         for report in results(name):
             ours = report["contenders"]["medvit"]["median_s"]
             for contender, row in report["contenders"].items():
-                times = "{median_s:.2f} ({min_s:.2f} to {max_s:.2f})".format(**row)
+                times = "{median_s:.3f} ({min_s:.3f} to {max_s:.3f})".format(**row)
                 yield _device(report), name, contender, times, f"{row['median_s'] / ours:.2f}"
 
 
