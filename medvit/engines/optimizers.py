@@ -13,6 +13,8 @@ from medvit.networks.backbone import Backbone
 MIN_MUON_SIDE = 16
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
+MIN_NORM = 1e-12
+MIN_GRAM_RATIO = 1.5  # of a matrix's sides; a squarer one is cheaper to iterate on directly
 
 
 def create_optimizer(
@@ -81,31 +83,57 @@ class Muon(torch.optim.AdamW):
             by_shape[parameter.shape].append(parameter)
         for shape, alike in by_shape.items():
             # Weights of one shape share a momentum tensor, and are orthogonalised as one batch.
-            grads = torch.stack([parameter.grad.flatten(1) for parameter in alike if parameter.grad is not None])
+            grads = alike[0].new_empty(len(alike), *shape)
+            torch._foreach_copy_(grads.unbind(), [parameter.grad for parameter in alike if parameter.grad is not None])
+            grads = grads.flatten(2)
             state = self.state[alike[0]]
             if not state:
                 state.update(step=grads.new_zeros(()), momentum=torch.zeros_like(grads))
-            go: Any = 1.0
+            rate = group["lr"]
             if skip is not None:
-                go, grads = 1 - skip, torch.where(skip.bool(), state["momentum"], grads)
+                rate, grads = rate * (1 - skip), torch.where(skip.bool(), state["momentum"], grads)
             state["momentum"].lerp_(grads, 1 - self.momentum)
-            update = _orthogonalize(grads.lerp_(state["momentum"], self.momentum))
-            update = update.float() * (0.2 * max(update.shape[1:]) ** 0.5)
-            update = update.unflatten(2, shape[1:]).add_(torch.stack(alike), alpha=group["weight_decay"])
-            torch._foreach_sub_(alike, update.mul_(group["lr"] * go).unbind())
+            update = _orthogonalize(grads.lerp_(state["momentum"], self.momentum)).float()
+            update.mul_(rate * 0.2 * max(update.shape[1:]) ** 0.5)
+            torch._foreach_mul_(alike, 1 - rate * group["weight_decay"])
+            torch._foreach_sub_(alike, update.unflatten(2, shape[1:]).unbind())
         for parameter in parameters:
             parameter.grad = None  # so that AdamW passes over it
 
 
 def _orthogonalize(matrices: Tensor) -> Tensor:
     """Pushes the singular values of each matrix towards 1."""
+    _, rows, columns = matrices.shape
+    if matrices.is_cuda or torch.cpu._is_avx512_bf16_supported():
+        return newton_schulz(matrices, torch.bfloat16)
+    if max(rows, columns) >= MIN_GRAM_RATIO * min(rows, columns):
+        return gram_newton_schulz(matrices)
+    return newton_schulz(matrices, matrices.dtype)
+
+
+def newton_schulz(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    if x.is_cuda or torch.cpu._is_avx512_bf16_supported():
-        x = x.bfloat16()
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp_min(MIN_NORM)).to(dtype)
     a, b, c = NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def gram_newton_schulz(matrices: Tensor) -> Tensor:
+    """`newton_schulz` on the small Gram matrix, with two large products in place of ten. It needs float32."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    gram = matrices.mT @ matrices if tall else matrices @ matrices.mT
+    square = gram.diagonal(0, 1, 2).sum(1).clamp_min(MIN_NORM**2)[:, None, None]
+    gram /= square
+    total = torch.eye(gram.shape[1], device=gram.device) * square.rsqrt()
+    a, b, c = NEWTON_SCHULZ
+    for step in range(NEWTON_SCHULZ_STEPS):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(0, 1, 2).add_(a)
+        total = factor @ total
+        if step < NEWTON_SCHULZ_STEPS - 1:
+            gram = factor @ gram @ factor
+    return matrices @ total.mT if tall else total @ matrices

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from medvit.engines.optimizers import Muon, create_optimizer
+from medvit.engines.optimizers import Muon, create_optimizer, gram_newton_schulz, newton_schulz
 from medvit.errors import MedvitError
 from medvit.networks import create_model
 from tests import synthetic
@@ -40,6 +40,15 @@ def test_muon_moves_as_torchs_muon_and_adamw_do():
         # torch orthogonalises in bfloat16.
         assert (our.flatten(1) - their).norm() < 0.03 * (their - start.flatten(1)).norm()
     torch.testing.assert_close(ours[4], theirs[4])
+
+
+@pytest.mark.parametrize("shape", [(32, 864), (96, 24), (16, 16)])
+@pytest.mark.parametrize("rank", [0, 1, 8, 100])
+def test_iterating_on_the_gram_matrix_changes_nothing(shape, rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(2, shape[0], rank) @ torch.randn(2, rank, shape[1]) * torch.tensor([1e-6, 10])[:, None, None]
+    expected = newton_schulz(matrices.double(), torch.float64)
+    assert (gram_newton_schulz(matrices) - expected).norm() <= 2e-3 * expected.norm()
 
 
 def test_only_weights_decay_and_only_hidden_matrices_use_muon():
