@@ -33,6 +33,7 @@ CLASSES = 3
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 CALLS = 3 if CUDA else 1  # steps per timing
+WARM_UPS = 1  # besides a contender's first step and its trial: the heap grows for that long
 # The literal port is timed as written, and again with its convolutions converted.
 LITERAL, LITERAL_CONVERTED = "literal_iformer", "literal_iformer_channels_last"
 # Training has glibc keep freed memory, so every contender gets the same.
@@ -206,6 +207,8 @@ def fastest(forms: list[Contender]) -> tuple[Runner | None, dict[str, Any]]:
     for form in forms:
         runner, name = Runner(form), "channels_last" if form.channels_last else "as_built"
         try:
+            for _ in range(WARM_UPS):
+                runner.call("time")
             timed[runner] = trials[name] = round(runner.call("time"), 5)
         except Exception as error:  # one contender's failure is a result, and the others still run
             trials[name] = f"{type(error).__name__}: {error}"[:500]

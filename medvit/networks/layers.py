@@ -51,7 +51,10 @@ class ConvNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = ops.conv(x, self.conv.weight, self.conv.bias, self.conv.stride)
-        return ops.channels_last(self.activation(self.norm(ops.channels_first(x))))
+        x = self.norm(ops.channels_first(x))
+        if isinstance(self.activation, nn.GELU):
+            return ops.gelu(ops.channels_last(x))
+        return ops.channels_last(self.activation(x))
 
 
 class ConvStem(nn.Module):
@@ -106,7 +109,7 @@ class Mlp(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.dropout(self.fc2(self.dropout(F.gelu(self.fc1(x)))))
+        return self.dropout(self.fc2(self.dropout(ops.gelu(self.fc1(x)))))
 
 
 class Block(nn.Module):

@@ -32,7 +32,7 @@ class ConvPath(nn.Module):
         self.depthwise = Depthwise(2 * width, dims)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(self.depthwise(self.pointwise(x)))
+        return ops.gelu(self.depthwise(self.pointwise(x)))
 
 
 class MaxPoolPath(nn.Module):
@@ -41,7 +41,7 @@ class MaxPoolPath(nn.Module):
         self.pointwise = Linear(width, 2 * width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(self.pointwise(ops.max_pool(x)))
+        return ops.gelu(self.pointwise(ops.max_pool(x)))
 
 
 class AttentionPath(nn.Module):

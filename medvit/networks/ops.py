@@ -1,5 +1,6 @@
 """Products, convolution, pooling and resizing of channels-last maps, (batch, *grid, channels), in 2D and 3D."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 _X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # an older torch does not say
 MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
 MIN_MULTIPLY_ADDS = 2**23
+MIN_INTEL_ROWS = 2**14  # on Intel's processors MKL is the quicker until a map outgrows the cache
 ONEDNN_THRESHOLD = 20480  # torch uses oneDNN for a lone volume only if channels × depth × height is larger
 MIN_BF16_AXIS = 3
 MAX_EXPLICIT_TOKENS = 256
@@ -34,11 +37,15 @@ def _eager_cpu_float32(x: Tensor) -> bool:
     return _X86_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
+def _trains_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and x.requires_grad and not torch.jit.is_tracing()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest route for the device."""
     if _eager_cpu_float32(x):
         rows = x.numel() // x.shape[-1]
-        if rows >= MIN_ROWS and rows * weight.numel() >= MIN_MULTIPLY_ADDS:
+        if rows >= (MIN_INTEL_ROWS if _INTEL else MIN_ROWS) and rows * weight.numel() >= MIN_MULTIPLY_ADDS:
             return pointwise_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -53,10 +60,16 @@ def pointwise_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return channels_last(y).reshape(*x.shape[:-1], -1)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """`F.gelu`. Given four or five axes, oneDNN reorders them for the backward pass."""
+    if _trains_on_cpu(x) and x.is_contiguous():
+        return F.gelu(x.flatten()).view_as(x)
+    return F.gelu(x)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0) -> Tensor:
     """`F.scaled_dot_product_attention`, by the fastest route for the device."""
-    training_on_cpu = q.is_cpu and q.requires_grad and not dropout_p
-    if training_on_cpu and q.dtype == torch.bfloat16 and k.shape[-2] <= MAX_EXPLICIT_TOKENS:
+    if _trains_on_cpu(q) and not dropout_p and q.dtype == torch.bfloat16 and k.shape[-2] <= MAX_EXPLICIT_TOKENS:
         return explicit_attention(q, k, v)
     return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout_p)
 
@@ -159,6 +172,10 @@ def max_pool(x: Tensor, size: Sequence[int] | None = None) -> Tensor:
 
 def average_pool(x: Tensor, size: Sequence[int]) -> Tensor:
     """The mean over blocks of `size`. A partial block at an odd edge counts as a block."""
+    if _trains_on_cpu(x) and all(length % step == 0 for length, step in zip(x.shape[1:-1], size, strict=True)):
+        for axis, step in enumerate(size, 1):
+            x = functools.reduce(torch.add, x.unflatten(axis, (-1, step)).unbind(axis + 1))
+        return x / math.prod(size)
     pool = F.avg_pool3d if x.ndim == 5 else F.avg_pool2d
     # The CPU has no half-precision kernel for this.
     return channels_last(pool(channels_first(x.float().contiguous()), tuple(size), ceil_mode=True)).to(x.dtype)
@@ -168,7 +185,9 @@ def upsample(x: Tensor, factors: Sequence[int], grid: Sequence[int], mode: str =
     """Enlarge by whole factors, then trim to `grid`, so that odd grids stay aligned with their pooled form."""
     if all(factor == 1 for factor in factors):
         return x
-    if mode == "nearest":
+    if mode == "nearest" and _trains_on_cpu(x):  # the gradient of the copy below is a slow strided sum
+        x = channels_last(F.interpolate(channels_first(x.contiguous()), scale_factor=tuple(map(float, factors))))
+    elif mode == "nearest":
         batch, *coarse, channels = x.shape
         spread = x.reshape(batch, *(n for size in coarse for n in (size, 1)), channels)
         spread = spread.expand(-1, *(n for factor in factors for n in (-1, factor)), -1)

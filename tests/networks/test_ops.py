@@ -99,6 +99,23 @@ def test_attention(device, fast, dtype):
     assert_same_operation(cast, F.scaled_dot_product_attention, [(2, 3, 35, 16)] * 3, device, dtype == torch.bfloat16)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (0, 4, 1, 2, 3)])
+def test_gelu(device, order):
+    assert_same_operation(
+        lambda x: ops.gelu(x.permute(order)), lambda x: F.gelu(x.permute(order)), [(2, 3, 4, 5, 6)], device
+    )
+
+
+@pytest.mark.parametrize("size", [(2, 2, 2), (1, 3, 2), (3, 2, 2)])
+def test_average_pooling(device, size):
+    assert_same_operation(
+        lambda x: ops.average_pool(x[..., 2:], size),
+        lambda x: F.avg_pool3d(x[..., 2:].movedim(-1, 1), size, ceil_mode=True).movedim(1, -1),
+        [(2, 4, 6, 8, 5)],
+        device,
+    )
+
+
 def test_nearest_upsampling(device):
     assert_same_operation(
         lambda x: ops.upsample(x, (2, 1, 2), (5, 4, 4)),
