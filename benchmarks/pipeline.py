@@ -8,9 +8,11 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import monai
 import torch
@@ -22,17 +24,18 @@ from medvit.atomic import write_json
 from medvit.bundle.commands import open_training
 from medvit.data.parallel import count_cores
 from medvit.engines.runtime import keep_freed_memory
+from medvit.transforms import warp
 from medvit.transforms.augment import STRENGTHS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES, SHAPE, CLASSES, ROI, BATCH = 6, (192, 192, 160), 3, (96, 96, 96), 2
-BATCHES = 40  # in each timing
+BATCHES = 100  # in each timing
 KEYS = ["image", "label"]
 STRENGTH = STRENGTHS["standard"]
 TARGET = 3
 
 
-def medvit_batches(data: Path, folder: Path) -> Iterator[object]:
+def medvit_batches(data: Path, folder: Path, compiled: bool = True) -> Iterator[object]:
     """The training bundle's own loader and augmentation, called as the trainer calls them."""
     settings = {"fold": "all", "roi_size": list(ROI), "mirror_axes": [0], "batch_size": BATCH}
     paths = {"dataset_dir": data, "cache_dir": folder / "cache", "output_dir": folder / "run"}
@@ -40,7 +43,9 @@ def medvit_batches(data: Path, folder: Path) -> Iterator[object]:
     loader, augment = (parser.get_parsed_content(f"train::{name}") for name in ("dataloader", "augmentation"))
     try:
         for batch in loader:
-            yield augment(*(batch[key].to(DEVICE, non_blocking=True) for key in KEYS), batch["seed"].tolist())
+            with nullcontext() if compiled else mock.patch.object(warp, "MIN_COMPILED_VOXELS", math.inf):
+                varied = augment(*(batch[key].to(DEVICE, non_blocking=True) for key in KEYS), batch["seed"].tolist())
+            yield varied
     finally:
         loader.close()
 
@@ -94,11 +99,13 @@ def measure(folder: Path, repeats: int) -> dict[str, Any]:
     in_memory, workers = monai_dataset(data, "cpu"), min(count_cores(), 8)
     streams = {
         "medvit": medvit_batches(data, folder),
+        "medvit without Numba": medvit_batches(data, folder, compiled=False),
         "monai, no workers": monai_batches(DataLoader, in_memory, 0),
         f"monai, {workers} workers": monai_batches(DataLoader, in_memory, workers),
         "monai, thread loader": monai_batches(ThreadDataLoader, monai_dataset(data, DEVICE), 0),
     }
     seconds: dict[str, list[float]] = {name: [] for name in streams}
+    timing.seconds_per_call(streams["medvit"].__next__, DEVICE, 20)  # Numba compiles at the first warp
     for _ in range(repeats):
         for name, stream in streams.items():
             # Batches that were fetched ahead, during another's turn, do not count.
@@ -108,7 +115,7 @@ def measure(folder: Path, repeats: int) -> dict[str, Any]:
     rates = {name: round(BATCH / statistics.median(times), 1) for name, times in seconds.items()}
     return {
         "contenders": {name: {"patches_per_s": rates[name], **timing.summarize(seconds[name])} for name in streams},
-        "ratio": round(rates.pop("medvit") / max(rates.values()), 2),
+        "ratio": round(rates["medvit"] / max(rate for name, rate in rates.items() if name.startswith("monai")), 2),
         "target_ratio": TARGET,
     }
 

@@ -41,7 +41,8 @@ class Cache:
         return len(missing)
 
     def load(self, name: str, part: str) -> np.ndarray:
-        return np.load(self._path(name, part), mmap_mode="r")
+        # Copy-on-write leaves the file as safe as read-only would, and torch takes no read-only array.
+        return np.load(self._path(name, part), mmap_mode="c")
 
     def _path(self, name: str, part: str) -> Path:
         return self.folder / f"{self.keys[name]}.{part}.npy"

@@ -41,7 +41,7 @@ class _Stream(CachedVolumes):
 
     def __init__(self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, transform: Any = None) -> None:
         super().__init__(data, cache, plan)
-        self.seed, self.transform = seed, transform
+        self.seed, self.transform = seed, transform or None
         self._pass, self._order = -1, np.empty(0, int)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class _Stream(CachedVolumes):
             self._pass, self._order = number, self._shuffle(np.random.default_rng([self.seed, 0, number]))
         rng = np.random.default_rng([self.seed, 1, index])
         sample = self._draw(self.data[self._order[place]], rng)
-        if self.transform:
+        if self.transform is not None:
             if hasattr(self.transform, "set_random_state"):
                 self.transform.set_random_state(seed=int(rng.integers(2**31)))
             changed = self.transform(sample)
@@ -105,12 +105,15 @@ class PatchStream(_Stream):
             start = np.clip(spots[rng.integers(len(spots))] - roi // 2, lowest, highest)
         margin = (roi * MARGIN).astype(int)
         start, size = start - margin, roi + 2 * margin
-        label = _cut(self.cache.load(name, "label"), start, size, np.int16)
-        return {"case": name, "image": _cut(image, start, size, np.float32), "label": label}
+        label = _cut(self.cache.load(name, "label"), start, size, torch.int16)
+        return {"case": name, "image": _cut(image, start, size, torch.float32), "label": label}
 
 
-def _cut(volume: np.ndarray, start: np.ndarray, size: np.ndarray, dtype: type) -> torch.Tensor:
-    patch = np.zeros((len(volume), *size), dtype)
+def _cut(volume: np.ndarray, start: np.ndarray, size: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    patch = torch.empty(len(volume), *size, dtype=dtype)
     low, high = np.maximum(start, 0), np.minimum(start + size, volume.shape[1:])
-    patch[:, *map(slice, low - start, high - start)] = volume[:, *map(slice, low, high)]
-    return torch.from_numpy(patch)
+    patch[:, *map(slice, low - start, high - start)] = torch.from_numpy(volume)[:, *map(slice, low, high)]
+    for axis, before, after in zip(range(1, 4), low - start, high - start, strict=True):
+        planes = patch.numpy().swapaxes(0, axis)
+        planes[:before] = planes[after:] = 0
+    return patch

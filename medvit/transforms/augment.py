@@ -1,5 +1,6 @@
 """Augmentation of a batch on the training device. Choices are drawn on the host, so nothing is read back."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -77,48 +78,51 @@ class Augment:
     def __call__(self, images: Tensor, labels: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
         """`labels` is (batch, 1, x, y, z) for segmentation and (batch,) for classification."""
         rngs = [np.random.default_rng(seed) for seed in seeds]
-        masks = labels if self.plan.segments else [None] * len(images)
-        samples = [self._vary(image, mask, rng) for image, mask, rng in zip(images, masks, rngs, strict=True)]
-        images = torch.stack([image for image, _ in samples])
+        sources = [images, labels] if self.plan.segments else [images]
+        results = [
+            source.new_empty(*source.shape[:2], *self.plan.roi_size, dtype=dtype)
+            for source, dtype in zip(sources, (images.dtype, torch.long), strict=False)
+        ]
+        for i, rng in enumerate(rngs):
+            self._vary([source[i] for source in sources], [result[i] for result in results], rng)
+        images = results[0]
         if self.plan.segments:
-            return images, torch.stack([mask for _, mask in samples if mask is not None]).long()
+            return images, results[1]
         if not self.mixup:
             return images, labels
         weight = float(rngs[0].beta(self.mixup, self.mixup))
         targets = (labels[:, None] == torch.arange(self.plan.num_classes, device=labels.device)).float()
         return images.lerp(images.roll(1, 0), weight), targets.lerp(targets.roll(1, 0), weight)
 
-    def _vary(self, image: Tensor, mask: Tensor | None, rng: np.random.Generator) -> tuple[Tensor, Tensor | None]:
-        if self.strength is not None and rng.random() < self.strength.warp:
-            image, mask = self._warp(image, mask, self.strength, rng)
-        else:
-            start = np.subtract(image.shape[1:], self.plan.roi_size) // 2
-            box = (slice(None), *map(slice, start, start + self.plan.roi_size))
-            image, mask = image[box], None if mask is None else mask[box]
-        if self.strength is None:
-            return image, mask
-        flips = [axis + 1 for axis in self.plan.mirror_axes if rng.random() < 0.5]
-        swapped = rng.permutation(self.swappable).astype(int).tolist()
-
-        def turn(volume: Tensor) -> Tensor:
-            return volume.flip(flips).movedim(self.swappable, swapped)
-
-        image = turn(image)  # a copy, so the changes below leave the batch alone
-        for channel in image:
-            _vary_intensity(channel, self.strength, rng)
-        return image, None if mask is None else turn(mask)
+    def _vary(self, volumes: list[Tensor], results: list[Tensor], rng: np.random.Generator) -> None:
+        """Each list holds a sample's image and perhaps its mask."""
+        strength, flips, swapped = self.strength, [], self.swappable
+        if strength is not None:
+            flips = [axis + 1 for axis in self.plan.mirror_axes if rng.random() < 0.5]
+            swapped = rng.permutation(self.swappable).astype(int).tolist()
+        if strength is not None and rng.random() < strength.warp:
+            volumes, flips = self._warp(volumes, flips, strength, rng), []
+        start = np.subtract(volumes[0].shape[1:], self.plan.roi_size) // 2
+        for volume, result in zip(volumes, results, strict=True):
+            volume = volume[:, *map(slice, start, start + self.plan.roi_size)]
+            result.copy_((volume.flip(flips) if flips else volume).movedim(self.swappable, swapped))
+        if strength is not None:
+            for channel in results[0]:
+                _vary_intensity(channel, strength, rng)
 
     def _warp(
-        self, image: Tensor, mask: Tensor | None, strength: Strength, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor | None]:
+        self, volumes: list[Tensor], flips: list[int], strength: Strength, rng: np.random.Generator
+    ) -> list[Tensor]:
+        image, *masks = volumes
         angles = rng.uniform(-strength.degrees, strength.degrees, 3) * self.turns
         # Built in millimetres, so that a rotation is rigid whatever the spacing and the patch's shape.
         matrix = Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * _factor(strength.zoom, rng)
         shift = rng.uniform(-2 * strength.shift, 2 * strength.shift, 3) * self.half_extent
         source_half = np.multiply(self.plan.spacing, image.shape[1:]) / 2
-        to_source = np.column_stack([matrix * self.half_extent, shift]) / source_half[:, None]
+        signs = np.where(np.isin([1, 2, 3], flips), -1, 1)
+        to_source = np.column_stack([matrix * self.half_extent * signs, shift]) / source_half[:, None]
         size, classes = self.plan.roi_size, range(0 if self.plan.ignore_label is None else -1, len(self.plan.classes))
-        return warp(image, to_source, size), None if mask is None else warp_labels(mask, to_source, size, classes)
+        return [warp(image, to_source, size), *(warp_labels(mask, to_source, size, classes) for mask in masks)]
 
 
 def _factor(most: float, rng: np.random.Generator) -> float:
@@ -129,12 +133,21 @@ def _vary_intensity(channel: Tensor, strength: Strength, rng: np.random.Generato
     gain, gamma, noise = rng.random(3) < strength.intensity
     if gamma:
         low, high = channel.aminmax()
-        span, mean, std = (high - low).clamp_min(1e-6), channel.mean(), channel.std()
-        channel.sub_(low).div_(span).pow_(_factor(strength.gamma, rng))
-        channel.sub_(channel.mean()).mul_(std / channel.std().clamp_min(1e-6)).add_(mean)
+        mean = channel.mean()
+        spread = channel.sub_(mean).norm()
+        # A power by its logarithm is several times quicker on a CPU.
+        channel.sub_(low - mean).div_((high - low).clamp_min(1e-6)).clamp_min_(1e-12)
+        channel.log_().mul_(_factor(strength.gamma, rng)).exp_()
+        channel.sub_(channel.mean()).mul_(spread / channel.norm().clamp_min(1e-6)).add_(mean)
     if gain:
         channel.mul_(_factor(strength.gain, rng)).add_(rng.uniform(-strength.offset, strength.offset))
     if noise:
-        generator = torch.Generator(channel.device).manual_seed(int(rng.integers(2**62)))
-        grain = torch.randn(channel.shape, generator=generator, device=channel.device)
-        channel.add_(grain, alpha=rng.uniform(0, strength.noise))
+        count = channel.numel()
+        grain = _gaussian_noise(2 * count, channel.device).narrow(0, int(rng.integers(count)), count)
+        channel.add_(grain.view(channel.shape), alpha=rng.uniform(0, strength.noise))
+
+
+@functools.lru_cache(maxsize=1)
+def _gaussian_noise(count: int, device: torch.device) -> Tensor:
+    """A random stretch of this costs far less than fresh noise."""
+    return torch.randn(count, generator=torch.Generator().manual_seed(0)).to(device)

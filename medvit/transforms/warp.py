@@ -1,6 +1,9 @@
 """Affine resampling of a patch. Coordinates run from -1 to 1 across a volume, and its border values extend outwards."""
 
+import functools
+import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -9,10 +12,15 @@ from torch import Tensor
 
 MAX_BLENDED_CLASSES = 8  # on a GPU; with more, a label is its nearest voxel's
 MIN_UPRIGHT = 0.5  # the cosine of the tilt past which two passes would smear
+MIN_COMPILED_VOXELS = 2**18  # smaller patches would never repay the seconds of compiling
 
 
 def warp(volume: Tensor, matrix: np.ndarray, shape: Sequence[int], mode: str = "bilinear") -> Tensor:
     """(channels, x, y, z) to (channels, *shape). `matrix`, 3×4, takes an output's coordinates to its source's."""
+    if mode == "bilinear" and _compiles(volume, shape):
+        from medvit.transforms.compiled_warp import interpolate
+
+        return interpolate(volume, _between_indices(matrix, volume.shape[1:], shape), shape)
     if volume.device.type == "cpu" and mode == "bilinear" and _is_upright(matrix, volume.shape[1:], shape):
         return _warp_by_planes(volume, matrix, shape)
     grid = _grid(matrix[::-1], shape, volume.device)  # grid_sample lists coordinates from the last axis to the first
@@ -21,12 +29,32 @@ def warp(volume: Tensor, matrix: np.ndarray, shape: Sequence[int], mode: str = "
 
 def warp_labels(labels: Tensor, matrix: np.ndarray, shape: Sequence[int], classes: range) -> Tensor:
     """`warp` for (1, x, y, z) indices. Each voxel takes the class with the largest share, for smooth borders."""
+    if _compiles(labels, shape):
+        from medvit.transforms.compiled_warp import vote
+
+        return vote(labels, _between_indices(matrix, labels.shape[1:], shape), shape)
     if labels.device.type == "cpu":
         return _vote_at_borders(labels[0], matrix, shape)[None]
     if len(classes) > MAX_BLENDED_CLASSES:
         return warp(labels.float(), matrix, shape, "nearest").to(labels.dtype)
     shares = warp(torch.cat([labels == index for index in classes]).float(), matrix, shape)
     return (shares.max(0, keepdim=True).indices + classes.start).to(labels.dtype)
+
+
+@functools.cache
+def _has_numba() -> bool:
+    return find_spec("numba") is not None
+
+
+def _compiles(volume: Tensor, shape: Sequence[int]) -> bool:
+    return volume.is_cpu and math.prod(shape) >= MIN_COMPILED_VOXELS and min(volume.shape[1:]) > 1 and _has_numba()
+
+
+def _between_indices(matrix: np.ndarray, source: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+    """`matrix` for voxel indices on both sides."""
+    size, half = np.array(shape), np.array(source)[:, None] / 2
+    from_indices = np.vstack([np.column_stack([np.diag(2 / size), 1 / size - 1]), [0, 0, 0, 1]])
+    return matrix @ from_indices * half + (half - 0.5) * [0, 0, 0, 1]
 
 
 def _vote_at_borders(labels: Tensor, matrix: np.ndarray, shape: Sequence[int]) -> Tensor:

@@ -46,11 +46,24 @@ def test_a_rotation_is_rigid_in_millimetres(spacing):
     assert ((steps[:, 1, 1] - 1).abs().max() < 1e-4) == (spacing[1] == 5)
 
 
-def test_only_the_planned_axes_are_mirrored():
-    image = torch.randn(1, 16, 16, 16)
-    augment = Augment(plan_with(mirror_axes=[1]), changes={"warp": 0, "intensity": 0}, transpose=True)
-    images, _ = augment(batch(image), batch(image > 0), SEEDS)
-    assert {(each.equal(image), each.equal(image.flip(2))) for each in images} == {(True, False), (False, True)}
+@pytest.mark.parametrize("warp", [0, 1])
+def test_only_the_planned_axes_are_mirrored(warp):
+    image, still = torch.randn(1, 16, 16, 16), dict.fromkeys(["degrees", "zoom", "shift", "intensity"], 0)
+    augment = Augment(plan_with(mirror_axes=[1]), changes={"warp": warp, **still}, transpose=True)
+    images, _ = augment(batch(image), batch(image > 0).short(), SEEDS)
+    matches = {tuple(each.allclose(other, atol=1e-4) for other in (image, image.flip(2))) for each in images}
+    assert matches == {(True, False), (False, True)}
+
+
+def test_gamma_keeps_the_order_mean_and_spread_and_noise_differs_between_samples():
+    image, still = 5 + 2 * torch.randn(1, 16, 16, 16), {"warp": 0, "intensity": 1, "gain": 0, "offset": 0}
+    found, _ = Augment(plan_with(), changes={**still, "noise": 0})(batch(image), batch(image > 0), SEEDS)
+    found = found.flatten(1)[:, image.flatten().argsort()]
+    assert (found.diff() > -1e-5).all() and (found - image.flatten().sort().values).abs().max() > 0.1
+    torch.testing.assert_close(torch.std_mean(found, 1), torch.std_mean(batch(image).flatten(1), 1))
+    found, _ = Augment(plan_with(), changes={**still, "gamma": 0})(batch(image), batch(image > 0), SEEDS)
+    grain = (found - image).flatten(1)
+    assert 0.05 < grain.std(1).max() < 0.11 and (grain.corrcoef() - torch.eye(len(SEEDS))).abs().max() < 0.1
 
 
 def test_none_only_trims_the_margin():

@@ -1,12 +1,20 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from medvit.transforms.warp import warp, warp_labels
 
 SOURCE, SHAPE = np.array([30, 26, 34]), np.array([14, 10, 12])
+
+
+@pytest.fixture(autouse=True, params=["torch", "numba"])
+def route(request, monkeypatch):
+    if request.param == "numba":
+        pytest.importorskip("numba")
+        monkeypatch.setattr("medvit.transforms.warp.MIN_COMPILED_VOXELS", 0)
 
 
 @pytest.mark.parametrize(("mode", "order"), [("bilinear", 1), ("nearest", 0)])
@@ -21,6 +29,14 @@ def test_a_warp_agrees_with_scipy(degrees, mode, order):
     errors = np.abs(warp(torch.tensor(volume).float(), matrix, SHAPE.tolist(), mode).numpy() - expected)
     # Two passes interpolate between other neighbours than one does. A tenth of a voxel's shift would give 0.02.
     assert errors.mean() < 0.01 and np.quantile(errors, 0.999) < 0.05
+
+
+def test_borders_extend_outwards_as_in_grid_sample():
+    volume = torch.randn(2, 5, 2, 7, generator=torch.Generator().manual_seed(0))
+    matrix = np.array([[0, 3, 0.2, 0.1], [-2, 0, 0, 0.3], [0.1, 0, 1.5, -1]])  # on its side, so in one pass
+    grid = F.affine_grid(torch.tensor(matrix[::-1, [2, 1, 0, 3]].copy())[None].float(), [1, 2, 19, 6, 9], False)
+    expected = F.grid_sample(volume[None], grid, "bilinear", "border", align_corners=False)[0]
+    torch.testing.assert_close(warp(volume, matrix, (19, 6, 9)), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
