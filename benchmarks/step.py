@@ -116,11 +116,12 @@ class Step:
         network = copy.deepcopy(network).cuda() if CUDA else network
         self.x = torch.randn(group.batch, 1, *SIZE, device=DEVICE)
         self.y = torch.randint(CLASSES, (group.batch, *SIZE * (group.task == "segmentation")), device=DEVICE)
-        if contender.channels_last:
-            self.x = self.x.to(memory_format=torch.channels_last_3d)
+        if contender.model in group.targets:
+            layout = torch.channels_last_3d if contender.channels_last else torch.contiguous_format
+            self.x = self.x.to(memory_format=layout)
             for layer in network.modules():
                 if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
-                    layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+                    layer.to(memory_format=layout)  # type: ignore[call-overload]
         network.train(contender.training)
         graphed = contender.execution == "cuda_graph"
         self.optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True, capturable=graphed)
@@ -205,7 +206,7 @@ def fastest(forms: list[Contender]) -> tuple[Runner | None, dict[str, Any]]:
     trials: dict[str, Any] = {}
     timed = {}
     for form in forms:
-        runner, name = Runner(form), "channels_last" if form.channels_last else "as_built"
+        runner, name = Runner(form), "channels_last" if form.channels_last else "default"
         try:
             for _ in range(WARM_UPS):
                 runner.call("time")

@@ -3,14 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from monai.networks import nets
 from torch import nn
 
 from medvit.errors import MedvitError
 from medvit.networks.grids import Size
+from medvit.networks.segmenter import favour_background
+
+LAST_LAYERS = {
+    "unetr": "out.conv.conv",
+    "swinunetr": "out.conv.conv",
+    "dynunet": "output_block.conv.conv",
+    "segresnet": "conv_final.2.conv",
+}
 
 
 def create_baseline(
+    name: str, in_channels: int, num_classes: int, img_size: Size, strides: Sequence[Size], args: dict[str, Any]
+) -> nn.Module:
+    """One that segments gets the background prior and the memory layout of medvit's own networks."""
+    network = _construct(name, in_channels, num_classes, img_size, strides, args)
+    if name in LAST_LAYERS:
+        if (bias := dict(network.named_parameters()).get(f"{LAST_LAYERS[name]}.bias")) is not None:
+            favour_background(bias)
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
+                layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    return network
+
+
+def _construct(
     name: str, in_channels: int, num_classes: int, img_size: Size, strides: Sequence[Size], args: dict[str, Any]
 ) -> nn.Module:
     shared: dict[str, Any] = {"spatial_dims": len(img_size), "in_channels": in_channels, "out_channels": num_classes}

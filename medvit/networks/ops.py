@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 _X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # an older torch does not say
+_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
 MIN_MULTIPLY_ADDS = 2**23
 MIN_INTEL_ROWS = 2**14  # on Intel's processors MKL is the quicker until a map outgrows the cache

@@ -83,8 +83,7 @@ class Segmenter(nn.Module):
             self.decoder.append(Merge(coarse, [levels[i] for i in taps], width, norm))
             coarse = Level(width, stride)
         self.head = Linear(decoder_width, num_classes)
-        # From even odds, the first hundreds of steps go to learning the background, and a class can stay lost in it.
-        self.head.bias.data[1:] += math.log(FOREGROUND_ODDS)
+        favour_background(self.head.bias)
 
     def forward_features(self, x: Tensor) -> list[Tensor]:
         return self.backbone.forward_features(x)
@@ -96,6 +95,11 @@ class Segmenter(nn.Module):
         for merge, taps in zip(self.decoder, self.taps, strict=True):
             decoded = merge(decoded, [maps[i] for i in taps])
         return ops.channels_first(self.head(decoded))
+
+
+def favour_background(bias: Tensor) -> None:
+    """From even odds, the first hundreds of steps go to learning the background, and a class can stay lost in it."""
+    bias.data[1:] += math.log(FOREGROUND_ODDS)
 
 
 def _steps_below(stride: Size) -> list[Size]:

@@ -102,7 +102,7 @@ def _vote(source: np.ndarray, matrix: np.ndarray, target: np.ndarray, first: int
 
 
 @_compile
-def _elect(flat: np.ndarray, at: int, offsets: tuple[int, ...], x: float, y: float, z: float) -> int:
+def _elect(flat: np.ndarray, at: int, offsets: tuple, x: float, y: float, z: float) -> int:
     weights = (1 - y) * (1 - z), (1 - y) * z, y * (1 - z), np.float64(y) * z
     winner, most = flat[at], 0.0
     for offset in offsets:

@@ -1,3 +1,4 @@
+import copy
 import io
 from pathlib import Path
 
@@ -102,6 +103,20 @@ def test_thick_slices(name, task, spacing):
         assert stride[spacing.index(max(spacing))] < stride[1]
 
 
+@pytest.mark.parametrize("name", ["unetr", "dynunet", "segresnet"])
+def test_a_baselines_memory_layout_changes_no_gradient(name):
+    torch.manual_seed(0)
+    network, x = (
+        create_model(name, "segmentation", 1, 3, (32, 32, 32), model_args=SLIM[name]),
+        torch.randn(2, 1, 32, 32, 32),
+    )
+    plain, gradients = copy.deepcopy(network).double().to(memory_format=torch.contiguous_format), []
+    for each, image in ((network, x), (plain, x.double())):
+        each(image).square().mean().backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None]))
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
+
+
 @pytest.mark.parametrize("name", ["iformer_tiny", "iformer_small"])
 def test_every_ablation_changes_the_function(name):
     def features(model_args):
@@ -192,3 +207,10 @@ def test_a_new_segmenter_expects_mostly_background(name):
     network = create_model(name, "segmentation", 1, 3, (32, 32, 32))
     shares = network(torch.randn(2, 1, 32, 32, 32)).softmax(1).mean((0, 2, 3, 4))
     assert shares[0] > 0.85 and shares.min() > 0.01
+
+
+@pytest.mark.parametrize("name", ["unetr", "swinunetr", "dynunet", "segresnet"])
+def test_a_baseline_gets_the_background_prior_too(name):
+    network = create_model(name, "segmentation", 1, 3, (64, 32, 32), model_args=SLIM[name])
+    bias = [layer for layer in network.modules() if isinstance(layer, torch.nn.Conv3d)][-1].bias
+    assert (bias[0] - bias[1:] > 2).all()
