@@ -17,6 +17,7 @@ SETTINGS = {
     "max_epochs": 6,
     "iterations_per_epoch": 100,
     "max_minutes": None,
+    "model": "iformer_tiny",
     "batch_size": 2,
     "val_interval": 6,
     "largest_component": False,
@@ -36,7 +37,6 @@ def main() -> None:
         runs = [
             pool.submit(
                 medvit.train,
-                "hippocampus_iformer",
                 *([f"ablations/{name}"] if name in ABLATIONS else []),
                 dataset_dir=args.data,
                 output_dir=args.runs / f"{name}_{seed}",

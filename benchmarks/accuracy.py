@@ -33,6 +33,8 @@ PEERS = {
     "swinunetr": "--model_args {feature_size:12} --roi_size 32,64,32",
 }
 PEER_RATES = (1e-3, 3e-3, 1e-2)
+# The baselines cannot train in bf16 on a CPU, so no contender does.
+SAME_PRECISION = " --precision fp32" * (DEVICE == "cpu")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Trial:
 def trials() -> Iterator[Trial]:
     for model in BACKBONES:
         for minutes in (0.25, 1, 3):
-            yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, f"hippocampus_{model} --max_minutes {minutes}")
+            arguments = f"hippocampus_{model} --max_minutes {minutes}{SAME_PRECISION}"
+            yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, arguments)
         fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 6 --val_interval 100 --tta false"
         yield Trial(f"hippocampus_96/{model}", HIPPOCAMPUS, fine)
         yield Trial(f"ixi/{model}", IXI, f"ixi_{model}", "cv")
@@ -57,11 +60,11 @@ def trials() -> Iterator[Trial]:
             yield Trial(f"vessel/{model}/{seed}", VESSEL, f"vessel_{model} --seed {seed}", test=True)
     for seed in SEEDS:
         yield Trial(f"vessel/default/{seed}", VESSEL, f"--model iformer_tiny --max_minutes 1 --seed {seed}", test=True)
-    for minutes in (3, 15):
-        yield Trial(f"hippocampus_cv/{minutes}", HIPPOCAMPUS, f"hippocampus_iformer --max_minutes {minutes}", "cv")
+    yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
     for peer, size in PEERS.items():
         for rate in PEER_RATES:
-            arguments = f"hippocampus_iformer --model {peer} {size} --learning_rate {rate} --max_minutes 3"
+            recipe = f"--optimizer_type muon --learning_rate {rate} --max_minutes 3"
+            arguments = f"hippocampus_iformer --model {peer} {size} {recipe}"
             yield Trial(f"peers/{peer}/{rate}", HIPPOCAMPUS, arguments)
 
 
