@@ -39,11 +39,12 @@ def matmul_peak_gflops(device: str, dtype: torch.dtype) -> float:
 def hardware(device: str) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     return {
         "device": device,
         "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
-        "cpu": names[0] if names else platform.processor(),
+        "cpu": cpu.get("model name") or platform.processor(),
+        "cpu_family": cpu.get("cpu family"),  # virtual machines give several generations one name
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
