@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HIPPOCAMPUS, IXI, VESSEL = "Task04_Hippocampus", "ixi", "medmnist/vesselmnist3d.npz"
 BACKBONES = ("iformer", "vit")
+DEFAULTS = {"iformer": "--model iformer_tiny", "vit": "hippocampus_vit"}  # the iFormer's experiment suits long runs
 SEEDS = (0, 1, 2)
 PEERS = {
     "dynunet": "--model_args {filters:[16,32,64,128]}",
@@ -51,7 +52,7 @@ class Trial:
 def trials() -> Iterator[Trial]:
     for model in BACKBONES:
         for minutes in (0.25, 1, 3):
-            arguments = f"hippocampus_{model} --max_minutes {minutes}{SAME_PRECISION}"
+            arguments = f"{DEFAULTS[model]} --max_minutes {minutes}{SAME_PRECISION}"
             yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, arguments)
         fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 6 --val_interval 100 --tta false"
         yield Trial(f"hippocampus_96/{model}", HIPPOCAMPUS, fine)
@@ -60,12 +61,14 @@ def trials() -> Iterator[Trial]:
             yield Trial(f"vessel/{model}/{seed}", VESSEL, f"vessel_{model} --seed {seed}", test=True)
     for seed in SEEDS:
         yield Trial(f"vessel/default/{seed}", VESSEL, f"--model iformer_tiny --max_minutes 1 --seed {seed}", test=True)
+    yield Trial("hippocampus_experiment/3", HIPPOCAMPUS, f"hippocampus_iformer --max_minutes 3{SAME_PRECISION}")
     yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
     for peer, size in PEERS.items():
         for rate in PEER_RATES:
             recipe = f"--optimizer_type muon --learning_rate {rate} --max_minutes 3"
             arguments = f"hippocampus_iformer --model {peer} {size} {recipe}"
             yield Trial(f"peers/{peer}/{rate}", HIPPOCAMPUS, arguments)
+        yield Trial(f"peers/{peer}/defaults", HIPPOCAMPUS, arguments.removeprefix("hippocampus_iformer "))
 
 
 def medvit(*arguments: object) -> dict[str, float]:
