@@ -34,6 +34,7 @@ PEERS = {
     "swinunetr": "--model_args {feature_size:12} --roi_size 32,64,32",
 }
 PEER_RATES = (1e-3, 3e-3, 1e-2)
+CLOSEST_PEER = "dynunet"
 # The baselines cannot train in bf16 on a CPU, so no contender does.
 SAME_PRECISION = " --precision fp32" * (DEVICE == "cpu")
 
@@ -47,6 +48,10 @@ class Trial:
     arguments: str
     command: str = "train"
     test: bool = False
+
+
+def peer_arguments(peer: str, rate: float = max(PEER_RATES)) -> str:
+    return f"--model {peer} {PEERS[peer]} --optimizer_type muon --learning_rate {rate} --max_minutes 3"
 
 
 def trials() -> Iterator[Trial]:
@@ -63,12 +68,14 @@ def trials() -> Iterator[Trial]:
         yield Trial(f"vessel/default/{seed}", VESSEL, f"--model iformer_tiny --max_minutes 1 --seed {seed}", test=True)
     yield Trial("hippocampus_experiment/3", HIPPOCAMPUS, f"hippocampus_iformer --max_minutes 3{SAME_PRECISION}")
     yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
-    for peer, size in PEERS.items():
+    for peer in PEERS:
         for rate in PEER_RATES:
-            recipe = f"--optimizer_type muon --learning_rate {rate} --max_minutes 3"
-            arguments = f"hippocampus_iformer --model {peer} {size} {recipe}"
-            yield Trial(f"peers/{peer}/{rate}", HIPPOCAMPUS, arguments)
-        yield Trial(f"peers/{peer}/defaults", HIPPOCAMPUS, arguments.removeprefix("hippocampus_iformer "))
+            yield Trial(f"peers/{peer}/{rate}", HIPPOCAMPUS, f"hippocampus_iformer {peer_arguments(peer, rate)}")
+        yield Trial(f"peers/{peer}/defaults", HIPPOCAMPUS, peer_arguments(peer))
+    ours = f"{DEFAULTS['iformer']} --max_minutes 3{SAME_PRECISION}"
+    for seed in SEEDS[1:]:
+        yield Trial(f"seeds/iformer/{seed}", HIPPOCAMPUS, f"{ours} --seed {seed}")
+        yield Trial(f"seeds/{CLOSEST_PEER}/{seed}", HIPPOCAMPUS, f"{peer_arguments(CLOSEST_PEER)} --seed {seed}")
 
 
 def medvit(*arguments: object) -> dict[str, float]:
