@@ -28,9 +28,11 @@ def trials(prefix: str) -> Iterator[dict[str, Any]]:
 
 
 def _device(result: dict[str, Any]) -> str:
-    """Maker and family, such as "Intel Xeon"."""
+    """Maker, brand and any recorded family, such as "AMD EPYC 25"."""
     hardware = result["hardware"]
-    return " ".join((hardware["gpu"] or hardware["cpu"]).replace("(R)", "").split()[:2])
+    words = (hardware["gpu"] or hardware["cpu"]).replace("(R)", "").split()[:2]
+    family = None if hardware["gpu"] else hardware.get("cpu_family")
+    return " ".join([*words, family] if family else words)
 
 
 def _command(trial: dict[str, Any]) -> str:
@@ -45,6 +47,23 @@ def _scores(prefix: str, score: str) -> Rows:
         figures = shown, "{:.3f} to {:.3f}".format(*trial["interval"]), trial["training"]["steps"]
         costs = f"{trial['command_minutes']:.1f}", f"{trial['peak_gb']:.1f}"
         yield _command(trial), _device(trial), *figures, *costs
+
+
+def _peers() -> Rows:
+    """A row for each network's 3-minute runs. Its steps are those of the run at the defaults."""
+    yield "Device", "Network", "Parameters", "Steps", "At the defaults, by seed", "Mean ± sd", "With the experiment"
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for prefix in ("hippocampus/", "hippocampus_experiment/", "peers/", "seeds/"):
+        for trial in trials(prefix):
+            if round(trial["training"]["minutes"]) == 3:
+                groups[_device(trial), f"`{trial['training']['model']}`"].append(trial)
+    for key, runs in groups.items():
+        regularised = [run for run in runs if "hippocampus_iformer" in run["command"]]
+        plain = [run for run in runs if run not in regularised]
+        scores, training = [run["score"] for run in plain], (plain or runs)[0]["training"]
+        mean = f"{fmean(scores):.4f} ± {stdev(scores):.4f}" if len(scores) > 1 else ""
+        by_seed, by_rate = (", ".join(f"{run['score']:.4f}" for run in part) for part in (plain, regularised))
+        yield *key, f"{training['parameters']:,}", training["steps"], by_seed, mean, by_rate
 
 
 def _vessel() -> Rows:
@@ -98,7 +117,7 @@ def _scale() -> Rows:
 
 TABLES: dict[str, Callable[[], Rows]] = {
     "hippocampus": lambda: _scores("hippocampus", "Mean Dice"),
-    "peers": lambda: _scores("peers/", "Mean Dice"),
+    "peers": _peers,
     "ixi": lambda: _scores("ixi/", "Pooled AUC"),
     "vessel": _vessel,
     "step": _step,
@@ -115,17 +134,17 @@ def table(name: str) -> str:
 
 
 def plot() -> None:
-    """Each point is a run of its own on a CPU. A peer shows its best learning rate."""
+    """Each point is a run of its own on a CPU. A peer shows its best run."""
     best: dict[str, dict[float, float]] = defaultdict(dict)
     for trial in [*trials("hippocampus/"), *trials("peers/")]:
         if trial["hardware"]["device"] == "cpu":
             points = best[f"{trial['training']['model']}, {_device(trial)}"]
-            minutes = round(trial["training"]["minutes"], 2)
+            minutes = float(re.findall(r"--max_minutes (\S+)", trial["command"])[0])
             points[minutes] = max(trial["score"], points.get(minutes, 0))
     figure = new_figure(6.4, 3.6, layout="constrained")
     axes = figure.subplots()
     for i, (model, points) in enumerate(best.items()):
-        style = "o-" if "_tiny" in model else "s--"
+        style = "o-" if "_tiny" in model else "D"
         axes.plot(*zip(*sorted(points.items()), strict=True), style, color=colour(i), label=model)
     axes.axhline(NNUNET_DICE, color=FAINT, linestyle=":", label="nnU-Net, published: 5 folds, 9 GPU hours each")
     axes.set(xlabel="Training minutes on 2 CPU cores", ylabel="Hippocampus mean Dice, fold 0", xlim=(0, None))
