@@ -38,12 +38,15 @@ class Classifier(nn.Module):
         return self.backbone.forward_features(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        stem_maps, maps, class_token = self.backbone.encode(x)
-        tokens = [norm(maps[tap]).flatten(1, -2) for tap, norm in zip(self.taps, self.norms, strict=True)]
-        if self.pool == "mean_max":
-            tokens += [features.flatten(1, -2) for features in stem_maps[-1:]]
-            pooled = torch.cat([part for t in tokens for part in (t.mean(1), t.amax(1))], dim=1)
-        else:
-            pooled = class_token if self.pool == "cls" and class_token is not None else tokens[0].mean(1)
-        logits = self.head(pooled)
+        logits = self.head(self._pooled(x))
         return logits.tanh() if self.tanh else logits
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        if self.pool == "cls" and isinstance(self.backbone, ViT):
+            return self.backbone.encode_class_token(x)
+        stem_maps, maps, _ = self.backbone.encode(x)
+        tokens = [norm(maps[tap]).flatten(1, -2) for tap, norm in zip(self.taps, self.norms, strict=True)]
+        if self.pool == "mean":
+            return tokens[0].mean(1)
+        tokens += [features.flatten(1, -2) for features in stem_maps[-1:]]
+        return torch.cat([part for t in tokens for part in (t.mean(1), t.amax(1))], dim=1)

@@ -89,10 +89,12 @@ class ConvStem(nn.Module):
         return maps
 
 
-def attend(qkv: Tensor, heads: int, dropout: float = 0.0, rotation: Rotation | None = None) -> Tensor:
-    """Self-attention: (batch, tokens, 3 × width) to (batch, tokens, width)."""
+def attend(
+    qkv: Tensor, heads: int, dropout: float = 0.0, rotation: Rotation | None = None, queries: int | None = None
+) -> Tensor:
+    """Self-attention: (batch, tokens, 3 × width) to (batch, tokens, width), or to the first `queries` tokens."""
     q, k, v = split_heads(qkv, heads, rotation)
-    mixed = ops.attention(q, k, v, dropout)
+    mixed = ops.attention(q if queries is None else q[:, :, :queries], k, v, dropout)
     return rearrange(mixed, "batch head token d -> batch token (head d)")
 
 
@@ -142,6 +144,11 @@ class Block(nn.Module):
 
     def _branches(self, x: Tensor, *context: Rotation | None) -> Tensor:
         x = self._add(x, self.mixer(self.norm1(x), *context), self.scale1)
+        return self._add(x, self.mlp(self.norm2(x)), self.scale2)
+
+    def first_token(self, x: Tensor, rotation: Rotation | None) -> Tensor:
+        """`forward(x, rotation)[:, :1]` for a ViT's block, without the work that only the other tokens need."""
+        x = self._add(x[:, :1], self.mixer(self.norm1(x), rotation, queries=1), self.scale1)
         return self._add(x, self.mlp(self.norm2(x)), self.scale2)
 
     def _add(self, x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:

@@ -44,8 +44,8 @@ class Attention(nn.Module):
         self.proj = Linear(heads * head_dim, width) if project else nn.Identity()
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, rotation: Rotation | None) -> Tensor:
-        mixed = attend(self.qkv(x), self.heads, self.dropout.p if self.training else 0.0, rotation)
+    def forward(self, x: Tensor, rotation: Rotation | None, queries: int | None = None) -> Tensor:
+        mixed = attend(self.qkv(x), self.heads, self.dropout.p if self.training else 0.0, rotation, queries)
         return self.dropout(self.proj(mixed))
 
 
@@ -174,13 +174,16 @@ class ViT(Backbone):
                 f"Use roi_size {nearest}, or another patch_size."
             )
 
-    def _run(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def _embed(self, x: Tensor) -> tuple[list[Tensor], Tensor, Rotation | None]:
         self._check_size(x.shape[2:])
         x = ops.channels_last(x)
         stem_maps = [] if self.stem is None else self.stem(x)
         x = self.patches(stem_maps[-1] if stem_maps else x)
         rotation = rotary_angles(x.shape[1:-1], self.head_dim, self.prefix, x.device) if self.rotary else None
-        x = self.class_token(self.dropout(self.position(x)).flatten(1, -2))
+        return stem_maps, self.class_token(self.dropout(self.position(x)).flatten(1, -2)), rotation
+
+    def _run(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        stem_maps, x, rotation = self._embed(x)
         hidden = []
         for block in self.blocks:
             x = block(x, rotation)
@@ -198,9 +201,24 @@ class ViT(Backbone):
         maps = [tokens[:, self.prefix :].unflatten(1, grid) for tokens in hidden]
         return stem_maps, maps, hidden[-1][:, 0] if self.prefix else None
 
+    def encode_class_token(self, x: Tensor) -> Tensor:
+        """`encode`'s class token. The last block leaves the other tokens out, unless a hook might read them."""
+        _, x, rotation = self._embed(x)
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x, rotation)
+        if type(last) is Block and not _hooked(last, self.norm):
+            return self.norm(last.first_token(x, rotation))[:, 0]
+        return self.norm(last(x, rotation))[:, 0]
+
     def layer_groups(self) -> list[list[nn.Module]]:
         parts = (self.stem, self.patches, self.position, self.class_token)
         embedding: list[nn.Module] = [part for part in parts if part is not None]
         groups: list[list[nn.Module]] = [embedding, *([block] for block in self.blocks)]
         groups[-1].append(self.norm)
         return groups
+
+
+def _hooked(*roots: nn.Module) -> bool:
+    modules = (module for root in roots for module in root.modules())
+    return any(m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks for m in modules)

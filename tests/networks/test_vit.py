@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from medvit.errors import MedvitError
 from medvit.networks import ViT, create_model
@@ -95,3 +96,38 @@ def test_rotary_scores_depend_on_the_offset_alone():
 def test_a_decoder_needs_a_width():
     with pytest.raises(MedvitError, match="decoder_width is 0"):
         create_model("vit_small", "segmentation", 2, 3, SIZE, model_args=SMALL | {"decoder_width": 0})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"position": "rotary"}, {"layer_scale": 0.1}, {"drop_path": 0.5}, {"depth": 1}], ids=str
+)
+def test_class_token_alone_matches_the_whole_last_block(options):
+    backbone = classifier(**options).backbone.double()
+    x, direction = torch.randn(4, 2, *SIZE).double(), torch.randn(4, SMALL["width"]).double()
+
+    def token_and_gradients(encode):
+        torch.manual_seed(1)
+        token = encode(x)
+        return token, torch.autograd.grad(token, list(backbone.parameters()), direction)
+
+    whole = token_and_gradients(lambda x: backbone.encode(x)[2])
+    torch.testing.assert_close(token_and_gradients(backbone.encode_class_token), whole)
+
+
+def test_classifier_skips_the_last_blocks_other_tokens():
+    network, x = classifier(depth=1).requires_grad_(False), torch.randn(1, 2, *SIZE)
+    with FlopCounterMode(display=False) as short:
+        network(x)
+    with FlopCounterMode(display=False) as whole:
+        network.backbone.encode(x)
+    assert short.get_total_flops() < 0.75 * whole.get_total_flops()
+
+
+@pytest.mark.parametrize("name", ["blocks.1", "blocks.1.mlp.fc1", "norm"])
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_hooks_on_the_last_block_see_every_token(name, kind):
+    network, seen = classifier(), []
+    register = getattr(network.backbone.get_submodule(name), f"register_{kind}")
+    register(lambda module, tensors, *rest: seen.append(tensors[0].shape[1]))
+    network(torch.randn(1, 2, *SIZE)).sum().backward()
+    assert seen == [13]
