@@ -92,7 +92,7 @@ def attention_matrices(network, x, monkeypatch):
         for name, weight in network.named_parameters():
             weight *= 15 if name.endswith("qkv.weight") else 1  # untrained attention is nearly even
         patch.setattr(F, "scaled_dot_product_attention", spy)
-        network.eval()(x)
+        network.eval().backbone.encode(x)
     return matrices
 
 
