@@ -28,11 +28,11 @@ def trials(prefix: str) -> Iterator[dict[str, Any]]:
 
 
 def _device(result: dict[str, Any]) -> str:
-    """Maker, brand and any recorded family, such as "AMD EPYC 25"."""
+    """Maker and brand, then the clock or else any recorded family: "Intel Xeon 2.60GHz", "AMD EPYC 25"."""
     hardware = result["hardware"]
-    words = (hardware["gpu"] or hardware["cpu"]).replace("(R)", "").split()[:2]
-    family = None if hardware["gpu"] else hardware.get("cpu_family")
-    return " ".join([*words, family] if family else words)
+    name = hardware["gpu"] or hardware["cpu"]
+    generation = None if hardware["gpu"] else name.partition("@ ")[2] or hardware.get("cpu_family")
+    return " ".join(filter(None, [*name.replace("(R)", "").split()[:2], generation]))
 
 
 def _command(trial: dict[str, Any]) -> str:
