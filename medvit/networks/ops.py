@@ -12,9 +12,10 @@ from torch.nn.grad import conv2d_weight
 
 _X86_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_MKL_AT_FULL_WIDTH = _INTEL or torch.backends.cpu.get_cpu_capability() == "AVX2"  # on AMD, oneDNN gains by AVX-512
 MIN_ROWS = 128  # below these two sizes, oneDNN's set-up costs more than it saves
 MIN_MULTIPLY_ADDS = 2**23
-MIN_INTEL_ROWS = 2**14  # on Intel's processors MKL is the quicker until a map outgrows the cache
+MAX_MKL_ROWS = 2**14  # at full width, MKL is the quicker until a map outgrows the cache
 ONEDNN_THRESHOLD = 20480  # torch uses oneDNN for a lone volume only if channels × depth × height is larger
 MIN_BF16_AXIS = 3
 MAX_EXPLICIT_TOKENS = 256
@@ -45,13 +46,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest route for the device."""
     if _eager_cpu_float32(x):
         rows = x.numel() // x.shape[-1]
-        if rows >= (MIN_INTEL_ROWS if _INTEL else MIN_ROWS) and rows * weight.numel() >= MIN_MULTIPLY_ADDS:
+        least = MAX_MKL_ROWS if _MKL_AT_FULL_WIDTH else MIN_ROWS
+        if rows >= least and rows * weight.numel() >= MIN_MULTIPLY_ADDS:
             return pointwise_linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def pointwise_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` as a 1×1 convolution, which runs in oneDNN: on AMD processors, twice as fast as MKL's product."""
+    """`F.linear` as a 1×1 convolution, which runs in oneDNN: on AMD with AVX-512, up to twice as fast as MKL."""
     # oneDNN's weight gradient works image by image, and is quickest when an image fits in the cache.
     count = x.numel() // x.shape[-1]
     images = math.gcd(count, 2 ** (count // (2 * MIN_ROWS)).bit_length())
