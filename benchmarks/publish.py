@@ -28,11 +28,14 @@ def trials(prefix: str) -> Iterator[dict[str, Any]]:
 
 
 def _device(result: dict[str, Any]) -> str:
-    """Maker and brand, then the clock or else any recorded family: "Intel Xeon 2.60GHz", "AMD EPYC 25"."""
+    """Maker and brand, then what tells generations apart: "Intel Xeon 2.60GHz", "AMD EPYC 25 AVX2"."""
     hardware = result["hardware"]
-    name = hardware["gpu"] or hardware["cpu"]
-    generation = None if hardware["gpu"] else name.partition("@ ")[2] or hardware.get("cpu_family")
-    return " ".join(filter(None, [*name.replace("(R)", "").split()[:2], generation]))
+    words = (hardware["gpu"] or hardware["cpu"]).replace("(R)", "").split()[:2]
+    if hardware["gpu"]:
+        return " ".join(words)
+    clock = hardware["cpu"].partition("@ ")[2]
+    generation = [clock] if clock else [hardware.get("cpu_family"), hardware["instructions"]]
+    return " ".join(filter(None, words + generation))
 
 
 def _command(trial: dict[str, Any]) -> str:
