@@ -74,6 +74,8 @@ def test_bfloat16_conv_of_tiny_grids(device, grid, stride):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_one_channel_image_gives_channels_last_maps(device, batch, autocast):
+    if autocast and device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 on this processor, and torch's own convolution returns channels first")
     stem = create_model("iformer_tiny", img_size=(16, 16, 16)).to(device).backbone.stem
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         maps = stem(ops.channels_last(torch.randn(batch, 1, 16, 16, 16, device=device)))
