@@ -70,7 +70,7 @@ def _peers() -> Rows:
 
 
 def _vessel() -> Rows:
-    yield "`medvit`", "Device", "Training minutes", "Test AUC, mean ± sd", "Each seed"
+    yield "`medvit`", "Device", "Training minutes", "Mean steps", "Test AUC, mean ± sd", "Each seed"
     groups = defaultdict(list)
     for trial in trials("vessel/"):
         groups[re.sub(r" --seed \d+", "", _command(trial)), _device(trial)].append(trial)
@@ -78,7 +78,8 @@ def _vessel() -> Rows:
         scores = [trial["score"] for trial in seeds]
         spread = f" ± {stdev(scores):.3f}" if len(scores) > 1 else ""
         minutes = f"{seeds[0]['training']['minutes']:.1f}"
-        yield *key, minutes, f"{fmean(scores):.3f}{spread}", ", ".join(f"{score:.3f}" for score in scores)
+        steps = round(fmean(trial["training"]["steps"] for trial in seeds))
+        yield *key, minutes, steps, f"{fmean(scores):.3f}{spread}", ", ".join(f"{score:.3f}" for score in scores)
 
 
 def _step() -> Rows:
