@@ -2,6 +2,13 @@
 
 import os
 import sys
+import time
+from collections.abc import Generator, Iterable
+from datetime import timedelta
+from typing import TypeVar
+
+Item = TypeVar("Item")
+FIRST_LINE_SECONDS, LINE_SECONDS = 3, 30
 
 
 def is_first() -> bool:
@@ -16,3 +23,26 @@ def say(message: object) -> None:
 def warn(message: object) -> None:
     if is_first():
         print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable[Item], description: str, total: int) -> Generator[Item, None, None]:
+    """The items, behind a bar in a terminal. Elsewhere, work that lasts gets a line now and then."""
+    from rich.console import Console
+    from rich.progress import track
+
+    if not is_first():
+        yield from items
+    elif (console := Console()).is_terminal:
+        yield from track(items, description, total, console=console, transient=True)
+    else:
+        start = time.monotonic()
+        due = start + FIRST_LINE_SECONDS
+        for done, item in enumerate(items, 1):
+            yield item
+            if (now := time.monotonic()) > due and done < total:
+                say(f"{description}: {done} of {total}, {clock((now - start) / done * (total - done))} left")
+                due = now + LINE_SECONDS
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -29,6 +29,8 @@ def write_card(folder: RunFolder, summary: Mapping[str, Any]) -> None:
         output = f"A mask on the scan's own grid: {'; '.join(named)}"
     else:
         output = f"A probability for each of: {', '.join(map(escape, plan.classes))}"
+    grid = f"{'×'.join(map(str, plan.roi_size))} voxels of {'×'.join(f'{mm:.3g}' for mm in plan.spacing)} mm"
+    cropped = ", within the box around the body" if plan.crop else ""
     scored = headline(summary) if summary["cases"] else "none; every case was used for training."
     card = f"""# {escape(training["model"])} for {plan.task}
 
@@ -37,7 +39,7 @@ A MONAI bundle trained with medvit. It is for research, and is not a medical dev
 | | |
 | --- | --- |
 | Input channels | {channels} |
-| Grid | {"×".join(map(str, plan.roi_size))} voxels of {"×".join(f"{mm:.3g}" for mm in plan.spacing)} mm, in RAS order |
+| Grid | {grid}, in RAS order{cropped} |
 | Output | {output} |
 | Parameters | {training["parameters"]:,} |
 | Training | {training["cases"]} cases, {training["steps"]:,} steps, {training["minutes"]:.1f} minutes |

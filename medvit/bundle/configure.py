@@ -3,8 +3,8 @@
 import copy
 import inspect
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -13,8 +13,10 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from medvit.bundle.arguments import split_settings, under_stock_command
+from medvit.bundle.continuation import changed_choices, choices_in
 from medvit.bundle.exits import install_hook
 from medvit.bundle.files import bundle_configs
+from medvit.bundle.run_folder import FREE_KEYS, RunFolder
 from medvit.bundle.settings import AUTO, STAGES, TEXT_KEYS, Kind, check_settings, plain
 from medvit.bundle.syntax import LIVE, as_meant, literal, references
 from medvit.data.documents import read_yaml
@@ -28,11 +30,20 @@ RESOLVED = "$@experiment.settings."
 
 @dataclass(frozen=True)
 class Request(Generic[Kind]):
-    """The checked settings, with each `auto` still open, and the whole config that they came with."""
+    """The checked settings, with each `auto` still open, and the whole config that they came with.
+
+    Attributes:
+        choices: what the user has overridden in train.yaml.
+        changes: how those disagree with the run that `output_dir` already holds.
+        follows: the run whose stored config and plan have taken the place of today's.
+    """
 
     settings: Kind
     config: dict[str, Any]
     device: torch.device
+    choices: dict[str, Any] = field(default_factory=dict)
+    changes: Sequence[str] = ()
+    follows: RunFolder | None = None
 
     @property
     def uses_preset(self) -> bool:
@@ -44,13 +55,37 @@ def configure(bundle: str, stage: str) -> None:
     """Refuse unknown keys and bad values, and put the checked values back for the components to use."""
     install_hook()
     workflow = _running_workflow()
-    parser, kind = workflow.parser, STAGES[stage]
-    config = parser.get()
+    config = workflow.parser.get()
     if under_stock_command():
         _restore_typed_paths(config)
     shipped = _read_stage(bundle_configs(bundle), stage)
     if stage != "train":
         _adopt_run(config, workflow.config_root_path, stage, shipped)
+    request = _settle(workflow, config, bundle, stage, shipped)
+    if stage != "train":
+        return
+    request = replace(request, choices=choices_in(request.config, shipped))
+    folder = None if request.settings.output_dir is None else RunFolder(request.settings.path("output_dir"))
+    if folder is None or not ranks.on_first(lambda: folder.has_progress):
+        workflow.parser.update({"request": request})
+    elif changes := changed_choices(folder, request.config, request.choices):
+        workflow.parser.update({"request": replace(request, changes=changes)})
+    else:
+        follow_run(workflow, request, folder)
+
+
+def follow_run(workflow: ConfigWorkflow, request: Request, folder: RunFolder, own: Sequence[str] = ()) -> None:
+    """Put a run's stored config in place of the workflow's, but for the keys that may change and those in `own`."""
+    config = read_yaml(folder.configs / "train.yaml") | {key: request.config[key] for key in (*FREE_KEYS, *own)}
+    config["_meta_"], task = workflow.parser.get().get("_meta_", {}), request.settings.task
+    stored = _settle(workflow, config, task, "train", _read_stage(bundle_configs(task), "train"))
+    workflow.parser.update({"request": replace(stored, choices=request.choices, follows=folder)})
+
+
+def _settle(
+    workflow: ConfigWorkflow, config: dict[str, Any], bundle: str, stage: str, shipped: Mapping[str, Any]
+) -> Request:
+    parser, kind = workflow.parser, STAGES[stage]
     for key, value in shipped.items():
         config.setdefault(key, copy.deepcopy(value))
     parser.set({key: value if key in (*TEXT_KEYS, "_meta_") else as_meant(value) for key, value in config.items()})
@@ -71,7 +106,9 @@ def configure(bundle: str, stage: str) -> None:
     checked["device"] = device
     if stage != "train":
         checked["precision"] = choose_precision(settings.precision, device, training=False)
-    parser.update({**checked, "request": Request(settings, copy.deepcopy(saved), device)})
+    request = Request(settings, copy.deepcopy(saved), device)
+    parser.update({**checked, "request": request})
+    return request
 
 
 def _running_workflow() -> ConfigWorkflow:

@@ -3,6 +3,7 @@
 import gc
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from medvit.atomic import write_json
 from medvit.bundle.card import write_card
 from medvit.bundle.commands import Experiments, open_training, plain_errors
+from medvit.bundle.configure import follow_run
 from medvit.bundle.examination import examine
 from medvit.bundle.experiment import Experiment
 from medvit.bundle.run_folder import RunFolder
@@ -31,7 +33,7 @@ from medvit.metrics.headlines import HEADLINES
 
 
 def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Path:
-    """The folds share the first fold's plan, so that they share a cache and an ensemble needs one preprocessing."""
+    """The folds share the first fold's config and plan, so one network and one preprocessing serve the ensemble."""
     with stopping_at_once(), plain_errors():
         asked = open_training(experiments, settings).parser["request"].settings
         if "fold" in settings:
@@ -59,6 +61,9 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
             if asked.largest_component == AUTO:
                 own["largest_component"] = False  # decided once, on the pooled cases
             workflow = open_training(experiments, {**settings, **own})
+            request = workflow.parser["request"]
+            if fold > 0 and not ranks.on_first(partial(getattr, folder, "has_progress")):
+                follow_run(workflow, request, folds[0], ["fold"])
             gc.collect()  # the last fold's network and optimiser are in reference cycles
             workflow.run()
         if not ranks.on_first(lambda: root.finished):

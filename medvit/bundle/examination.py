@@ -1,5 +1,6 @@
 """Checking a data set against the settings, and splitting and planning it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -57,10 +58,30 @@ def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Finding
             problems += _disagreements(given, settings) or label_problems(manifest.cases, facts, given)
             plan = given
         elif not problems:
-            plan = make_plan(manifest, split, facts, _wishes(settings))
+            plan = _plan(settings, manifest, split, facts)
     except MedvitError as error:
         problems.append(str(error))
+    if plan is not None and plan.crop:
+        warnings += [
+            f"{name}: {case.outside_body:,} labelled voxels lie in the air around the body, where nothing is learnt or "
+            "predicted. Check its mask, or set crop: false."
+            for name, case in facts.items()
+            if case.outside_body
+        ]
     return Findings(manifest, facts, split, plan, problems, warnings)
+
+
+def replan(settings: TrainSettings, findings: Findings, scan_voxels: float) -> Findings:
+    """The findings with a plan for a budget that affords so many voxels in a scan."""
+    assert findings.split is not None
+    return replace(findings, plan=_plan(settings, findings.manifest, findings.split, findings.facts, scan_voxels))
+
+
+def _plan(
+    settings: TrainSettings, manifest: Manifest, split: Split, facts: dict[str, Facts], scan_voxels: float = math.inf
+) -> Plan:
+    crop = None if settings.crop == AUTO else settings.crop
+    return make_plan(manifest, split, facts, replace(_wishes(settings), crop=crop, scan_voxels=scan_voxels))
 
 
 def _wishes(settings: TrainSettings) -> Wishes:
@@ -77,6 +98,7 @@ def _wishes(settings: TrainSettings) -> Wishes:
 def planned_settings(plan: Plan) -> dict[str, Any]:
     """The settings that a plan decides."""
     values = {key: getattr(plan, key) for key in PLAN_KEYS if key != "normalization"}
+    values |= {"crop": plan.crop} if plan.segments else {}
     return {**values, "normalization": [channel.normalization for channel in plan.channels]}
 
 
@@ -94,5 +116,5 @@ def _disagreements(plan: Plan, settings: TrainSettings) -> list[str]:
     return unplanned + [
         f"{key} is {getattr(settings, key)}, and {settings.plan_file} has {value}. Edit the plan, or set {key}: auto."
         for key, value in planned_settings(plan).items()
-        if getattr(settings, key) not in (AUTO, value, value[:1] if len(set(value)) == 1 else value)
+        if getattr(settings, key) not in (AUTO, value, value[:1] if key != "crop" and len(set(value)) == 1 else value)
     ]

@@ -1,16 +1,18 @@
 """What a training run will do: its checked cases, split, plan and resolved settings. Nothing is written but caches."""
 
 import json
-import math
+import re
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from medvit.bundle.budget import DEFAULT_EPOCHS as DEFAULT_EPOCHS
+from medvit.bundle.budget import Budget, plan_run
 from medvit.bundle.configure import Request
-from medvit.bundle.examination import examine, planned_settings
+from medvit.bundle.examination import examine as examine
+from medvit.bundle.examination import planned_settings
 from medvit.bundle.files import bundle_configs
 from medvit.bundle.run_folder import MACHINE_KEYS, RunFolder, check_outside
 from medvit.bundle.settings import AUTO, TrainSettings, plain
@@ -24,12 +26,10 @@ from medvit.data.plan import Plan
 from medvit.data.splits import patients_of
 from medvit.data.survey import digest
 from medvit.engines import ranks
-from medvit.engines.runtime import choose_precision, seed_all
+from medvit.engines.runtime import seed_all
 from medvit.engines.signals import stopping_at_once
 from medvit.errors import MAX_LISTED, MedvitError, raise_problems
 from medvit.networks.factory import find_preset
-
-DEFAULT_EPOCHS = 100
 
 
 class Experiment:
@@ -43,12 +43,13 @@ class Experiment:
         find_preset(asked.model, asked.task)
         self.folder = RunFolder(asked.path("output_dir"))
         check_outside(self.folder.root, asked.path("dataset_dir"), "output_dir")
+        ranks.on_first(lambda: self.folder.check_settings(request.changes))
         with stopping_at_once():
-            findings = ranks.on_first(lambda: examine(asked))
+            findings, budget = ranks.on_first(lambda: plan_run(request, ranks.world_size()))
         raise_problems(findings.problems, asked.dataset_dir)
         for warning in findings.warnings[:MAX_LISTED]:
             warn(warning)
-        assert findings.split is not None and findings.plan is not None
+        assert findings.split is not None and findings.plan is not None and budget is not None
         self.manifest, self.facts, self.split, self.plan = (
             findings.manifest,
             findings.facts,
@@ -56,7 +57,7 @@ class Experiment:
             findings.plan,
         )
         self.cases = {case.id: case for case in self.manifest.cases}
-        self.settings = _resolve(request, self.plan, len(self.split.train))
+        self.budget, self.settings = budget, _resolve(request, self.plan, budget)
         self.patients = patients_of(self.manifest, asked.patient_regex)
         ranks.on_first(self.check_folder)
         seed_all(request.device, self.settings.seed)  # the network is built next
@@ -99,8 +100,9 @@ class Experiment:
 
     def open_cache(self, preprocessing: Callable) -> Cache:
         steps = with_dependencies(self.config, ["preprocessing"], stop=["plan"])
+        named = re.sub(r"(_target_': ')medvit\.[\w.]+\.", r"\1medvit.", ascii(steps))  # a class may move
         cases = [self.cases[name] for name in (*self.split.train, *self.split.val)]
-        cache = Cache(self.settings.cache, cases, self.facts, preprocessing, (steps, self.plan.preprocessing_key()))
+        cache = Cache(self.settings.cache, cases, self.facts, preprocessing, (named, self.plan.preprocessing_key()))
         if not self.folder.finished:
             with stopping_at_once():
                 if built := ranks.on_first(cache.build):
@@ -110,26 +112,15 @@ class Experiment:
         return cache
 
 
-def _resolve(request: Request[TrainSettings], plan: Plan, cases: int) -> TrainSettings:
-    asked, device = request.settings, request.device
-    preset, voxels, on_gpu = find_preset(asked.model, asked.task), math.prod(plan.roi_size), device.type == "cuda"
-    is_ours = preset.family != "monai" and request.uses_preset
-    if plan.segments:
-        batch_size, fewest_steps = min(max(2**19 // voxels, 2), 8) if on_gpu else 2, 50
-    else:
-        batch_size, fewest_steps = min(max(2**20 // voxels, 4), 16), 10
-    batch_size = batch_size if asked.batch_size == AUTO else asked.batch_size
-    samples = batch_size * asked.accumulation_steps * ranks.world_size()
+def _resolve(request: Request[TrainSettings], plan: Plan, budget: Budget) -> TrainSettings:
+    asked, on_gpu = request.settings, request.device.type == "cuda"
+    preset = find_preset(budget.choices["model"], asked.task)
     automatic = {
-        "batch_size": batch_size,
-        "iterations_per_epoch": min(max(math.ceil(cases / samples), fewest_steps), 250),
-        "max_epochs": None if asked.max_minutes else DEFAULT_EPOCHS,
+        **budget.choices,
         "optimizer_type": preset.optimizer_type,
         "learning_rate": preset.learning_rate,
         "weight_decay": preset.weight_decay,
         "num_workers": min(max(count_cores() // torch.cuda.device_count() - 1, 1), 4) if on_gpu else 0,
-        # On a CPU, torch's bf16 convolutions give wrong gradients on thin grids. Only medvit's own layers avoid them.
-        "precision": choose_precision(AUTO, device, training=True) if on_gpu or is_ours else "fp32",
     }
     update = {key: value for key, value in automatic.items() if getattr(asked, key) == AUTO}
     settings = asked.model_copy(update=update | planned_settings(plan))
@@ -139,6 +130,4 @@ def _resolve(request: Request[TrainSettings], plan: Plan, cases: int) -> TrainSe
         raise MedvitError("fold: all has no validation cases, which final_weights: best and patience need.")
     if settings.freeze_backbone and settings.pretrained is None:
         raise MedvitError("freeze_backbone would keep random weights. Set pretrained too.")
-    if settings.pretrained is not None and Path(settings.pretrained).expanduser().exists():
-        settings = settings.model_copy(update={"pretrained": str(Path(settings.pretrained).expanduser().resolve())})
     return settings

@@ -16,7 +16,7 @@ from medvit.console import say, warn
 from medvit.data.orientation import from_ras, to_ras
 from medvit.data.plan import Plan
 from medvit.data.volumes import read_image, write_volume
-from medvit.engines.inferers import logits_in_slabs
+from medvit.engines.inferers import logits_in_slabs, pad
 from medvit.engines.scorers import DiceScorer
 from medvit.errors import MedvitError, check_choice
 from medvit.reports.explain import attention_map, grad_cam
@@ -65,13 +65,15 @@ class _Probe:
         start = np.where(shape < roi, (shape - roi) // 2, np.clip(centre - roi // 2, 0, np.maximum(shape - roi, 0)))
         # Negative padding crops.
         self.pads = [int(side) for pair in zip(-start[::-1], (start + roi - shape)[::-1], strict=True) for side in pair]
-        self.input = F.pad(volume, self.pads)[None]
+        self.input = pad(volume, self.pads, self.plan.crop)[None]
 
     def restore(self, heat: Tensor) -> np.ndarray:
         """A map over the input, on the scan's grid in RAS order."""
         heat, geometry = heat[None].cpu(), self.data["geometry"]
         if self.plan.segments:
-            return resize(F.pad(heat, [-side for side in self.pads]), geometry.shape).numpy()
+            whole = np.zeros((1, *geometry.shape), np.float32)
+            whole[:, *geometry.kept] = resize(F.pad(heat, [-side for side in self.pads]), geometry.kept_shape).numpy()
+            return whole
         return FitWhole(self.plan).restore(heat, geometry).numpy()
 
 

@@ -15,6 +15,11 @@ def bundle_configs(task: str) -> Path:
     return ROOT / "bundles" / task / "configs"
 
 
+def released_config(task: str) -> Path:
+    """train.yaml as it was when run folders had format 1."""
+    return Path(__file__).parent / "format_1" / f"{task}.yaml"
+
+
 def copy_out(folder: Path) -> None:
     """`medvit init`: copy the bundles and experiments for editing."""
     targets = [folder / name for name in ("bundles", "configs")]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from medvit.atomic import write_json
+from medvit.bundle.budget import plan_run
 from medvit.bundle.commands import Experiments, open_training, plain_errors
-from medvit.bundle.examination import Findings, examine
+from medvit.bundle.examination import Findings
 from medvit.bundle.run_folder import RunFolder, check_outside
 from medvit.bundle.scoring import view_of
 from medvit.console import say, warn
@@ -25,12 +26,15 @@ SHEET_CASES = 12
 def inspect_data(experiments: Experiments, settings: Mapping[str, Any]) -> None:
     """Writes `plan.json` and `contact_sheet.png` to `output_dir`, or else to a new temporary folder."""
     with plain_errors():
-        asked = open_training(experiments, settings).parser["request"].settings
+        request = open_training(experiments, settings).parser["request"]
+        asked = request.settings
         if asked.output_dir is not None:
             _check_output(Path(asked.output_dir), asked.path("dataset_dir"))
-        findings = examine(asked)
+        findings, budget = plan_run(request)
     say("\n".join(_describe(findings)))
-    for warning in findings.warnings:
+    if budget and budget.reasons:
+        say("\n  ".join(["Chosen", *budget.reasons]))
+    for warning in [*findings.warnings, *(budget.warnings if budget else ())]:
         warn(warning)
     if (plan := findings.plan) is not None and not findings.problems:
         folder = Path(asked.output_dir or tempfile.mkdtemp(prefix="medvit-inspect-"))

@@ -1,7 +1,6 @@
 """A run folder's layout, and the guards that keep one run from spoiling another."""
 
-import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -10,11 +9,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medvit.atomic import PARTIAL_PREFIX
-from medvit.bundle.files import bundle_configs
 from medvit.bundle.syntax import differences
 from medvit.data.case import Split
 from medvit.data.documents import read_json, read_yaml
 from medvit.data.plan import Plan, load_plan
+from medvit.data.survey import digest
 from medvit.engines import ranks
 from medvit.engines.checkpoints import list_checkpoints
 from medvit.errors import MedvitError
@@ -45,6 +44,7 @@ class RunFolder:
         self.configs, self.eval = self.root / "configs", self.root / "eval"
         self.checkpoints, self.tensorboard = self.root / "checkpoints", self.root / "tensorboard"
         self.weights, self.provenance = self.root / "models" / "model.pt", self.configs / "provenance.json"
+        self.choices = self.configs / "choices.yaml"
 
     @classmethod
     def trained(cls, root: Path | str) -> "RunFolder":
@@ -64,6 +64,15 @@ class RunFolder:
         return (self.eval / "summary.json").is_file()
 
     @property
+    def plan_digest(self) -> str:
+        return digest(read_json(self.configs / "plan.json"))
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether training would continue here, and not start."""
+        return (self.configs / "train.yaml").is_file() and bool(self.finished or list_checkpoints(self.checkpoints))
+
+    @property
     def folds(self) -> list[Path]:
         return sorted(path for path in self.root.glob("fold_[0-9]*") if RunFolder(path).begun)
 
@@ -78,42 +87,41 @@ class RunFolder:
         if not self.begun and set(self.root.glob("[!.]*")) - set(self.folds):
             raise MedvitError(f"output_dir: {self.root} holds files that are not a medvit run. Choose a new folder.")
 
-    def check_continues(
-        self, config: Mapping[str, Any], plan: Plan, split: Split, fingerprint: str, processes: int
-    ) -> None:
-        """Refuse, unless the folder is free or holds this very run. One that never saved anything is free."""
+    def check_settings(self, changes: Sequence[str]) -> None:
+        """Refuse, unless the folder is free or holds a run with no such `changes`. One that never saved is free."""
         if self.folds:
             raise MedvitError(f"output_dir: {self.root} holds a cross-validation. Use medvit cv, or a new folder.")
         self.check_is_ours()
-        if not (list_checkpoints(self.checkpoints) or self.weights.exists() or self.finished):
-            return
-        if not (list_checkpoints(self.checkpoints) or self.finished):
+        if self.weights.exists() and not self.has_progress:
             raise MedvitError(
                 f"{self.root} holds trained weights, which training would replace. Score them with medvit evaluate, "
                 "or choose a new output_dir."
             )
-        # A setting that is newer than the run counts as having had its default.
-        before = read_yaml(bundle_configs(plan.task) / "train.yaml") | read_yaml(self.configs / "train.yaml")
-        provenance = read_json(self.provenance)
-        changes = [
-            f"{key}: {reprlib.repr(old)} then, {reprlib.repr(new)} now"
-            for key, old, new in differences(before, config)
-            if key not in FREE_KEYS
-        ]
-        if provenance["processes"] != processes and not self.finished:
-            changes.append(f"the number of processes: {provenance['processes']} then, {processes} now")
-        if not changes:
-            if read_json(self.configs / "splits.json") != split_record(split):
-                changes.append("the cases or their split")
-            elif provenance["data_fingerprint"] != fingerprint:
-                changes.append("the content of the scans or labels")
-            elif self.plan != plan:
-                changes.append("configs/plan.json (to train with an edited plan, give it as plan_file)")
         if changes:
             listed = "".join(f"\n  - {change}" for change in changes)
             raise MedvitError(
                 f"{self.root} holds a run that differs in:{listed}\nChoose a new output_dir, or undo the change."
             )
+
+    def check_continues(
+        self, config: Mapping[str, Any], plan: Plan, split: Split, fingerprint: str, processes: int
+    ) -> None:
+        """Refuse, unless the folder is free or holds this very run. `config` is the one that would be trained."""
+        changes = []
+        if self.has_progress:
+            provenance, stored = read_json(self.provenance), read_yaml(self.configs / "train.yaml")
+            # A key that is newer than the run is no change.
+            differing = differences(stored, config)
+            changes = [key for key, then, _ in differing if key not in FREE_KEYS and then is not None]
+            if provenance["processes"] != processes and not self.finished:
+                changes.append(f"the number of processes: {provenance['processes']} then, {processes} now")
+            elif read_json(self.configs / "splits.json") != split_record(split):
+                changes.append("the cases or their split")
+            elif provenance["data_fingerprint"] != fingerprint:
+                changes.append("the content of the scans or labels")
+            elif self.plan != plan or provenance.get("plan_digest", self.plan_digest) != self.plan_digest:
+                changes.append("configs/plan.json (to train with an edited plan, give it as plan_file)")
+        self.check_settings(changes)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

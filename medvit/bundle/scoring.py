@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from medvit.atomic import write_json
+from medvit.console import warn
 from medvit.data.case import Case, Volume
 from medvit.data.masks import read_mask
 from medvit.data.orientation import to_ras
@@ -17,6 +18,7 @@ from medvit.data.tables import read_own_table, write_table
 from medvit.data.volumes import read_file, read_image, write_volume
 from medvit.metrics import classification, segmentation
 from medvit.metrics.headlines import HEADLINES
+from medvit.metrics.unlearnt import unlearnt_classes, unlearnt_warning
 from medvit.reports.page import write_report
 from medvit.reports.slices import View
 from medvit.transforms.postprocess import keep_largest
@@ -65,11 +67,29 @@ class Scoring:
     filtered: list[int] = field(default_factory=list)
 
     def write(self, title: str, history: Sequence[Mapping] = (), notes: Sequence[str] = (), **extra: Any) -> dict:
-        summary: dict[str, Any] = {HEADLINES[self.plan.task].key: None, "cases": 0, "notes": []}
-        rows: Rows = []
-        if self.cases:
-            rows, summary = self._score_masks() if self.plan.segments else self._score_classes()
-        summary = {"task": self.plan.task, **summary, "notes": [*summary["notes"], *notes], **extra}
+        return self.report(*self.score(), title, history, notes, **extra)
+
+    def score(self) -> tuple[Rows, dict[str, Any]]:
+        """A row for each case or structure in it, and their summary."""
+        if not self.cases:
+            return [], {HEADLINES[self.plan.task].key: None, "cases": 0, "notes": []}
+        return self._score_masks() if self.plan.segments else self._score_classes()
+
+    def report(
+        self,
+        rows: Rows,
+        scores: Mapping[str, Any],
+        title: str,
+        history: Sequence[Mapping] = (),
+        notes: Sequence[str] = (),
+        **extra: Any,
+    ) -> dict:
+        unlearnt = unlearnt_classes(scores)
+        alarms = [unlearnt_warning(unlearnt, self.plan.segments, extra.get("training"))] if unlearnt else []
+        for alarm in alarms:
+            warn(alarm)
+        notes = [*alarms, *scores["notes"], *notes]
+        summary = {"task": self.plan.task, **scores, "unlearnt_classes": unlearnt, "notes": notes, **extra}
         if self.plan.segments:
             summary["class_names"] = self.plan.classes[1:]
         write_table(self.folder / "cases.csv", rows)

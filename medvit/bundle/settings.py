@@ -1,5 +1,6 @@
 """The type and range of every setting. Their defaults and meanings are in the bundles' YAML files."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
+from medvit.data.files import exists
 from medvit.data.plan import Normalization, Size, Spacing
 from medvit.errors import MedvitError, raise_problems, suggest
 from medvit.networks.presets import PRESETS, TASKS
@@ -64,6 +66,12 @@ def _regex(value: str) -> str:
     return value
 
 
+def _source(value: str) -> str:
+    """A path that exists is made absolute. Anything else may be a Hugging Face name."""
+    path = Path(value).expanduser()
+    return str(path.resolve()) if exists(path) else value
+
+
 def _device(value: Any) -> str:
     name = _word(str(value))
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
@@ -95,6 +103,22 @@ Text = Annotated[str, BeforeValidator(_text)]
 Location = Annotated[Text, AfterValidator(lambda value: os.path.abspath(Path(value).expanduser()))]  # noqa: PTH100
 Pattern = Annotated[Annotated[Text, AfterValidator(_regex)] | None, _null]
 Normalizations = Annotated[Normalization, _choice("zscore", "ct", "none")]
+
+
+class _PatchStage(BaseModel, extra="forbid"):
+    size: Annotated[Size, BeforeValidator(_three)]
+    batch_size: Count
+    until: Annotated[Positive, Field(le=1)]
+
+
+def _stages(value: Any) -> list[dict[str, Any]]:
+    try:
+        stages = [_PatchStage.model_validate(stage) for stage in _listed(value)]
+    except ValidationError:
+        raise ValueError("Give a list such as [{size: 32, batch_size: 2, until: 0.5}]") from None
+    if any(earlier.until >= later.until for earlier, later in itertools.pairwise(stages)):
+        raise ValueError("Each until must be larger than the one before")
+    return [stage.model_dump(mode="json") for stage in stages]
 
 
 class Settings(BaseModel, frozen=True, allow_inf_nan=False, protected_namespaces=()):
@@ -151,10 +175,11 @@ class TrainSettings(LabelledSettings, frozen=True):
     spacing: Annotated[Spacing, BeforeValidator(_three), _auto]
     normalization: Annotated[list[Normalizations], BeforeValidator(lambda v: _listed(v) or ["none"]), _auto]
     mirror_axes: Annotated[list[Literal[0, 1, 2]], BeforeValidator(_listed), _auto]
+    crop: Annotated[bool, _auto] = False
     plan_file: Annotated[Location | None, _null]
-    model: Annotated[str, _choice(*PRESETS)]
+    model: Annotated[str, _choice(AUTO, *PRESETS)]
     model_args: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
-    pretrained: Annotated[Text | None, _null]
+    pretrained: Annotated[Annotated[Text, AfterValidator(_source)] | None, _null]
     freeze_backbone: bool
     layer_decay: Annotated[Positive, Field(le=1)]
     max_epochs: Annotated[Count | None, _null, _auto]
@@ -163,6 +188,7 @@ class TrainSettings(LabelledSettings, frozen=True):
     patience: Annotated[Count | None, _null]
     seed: Natural
     batch_size: Annotated[Count, _auto]
+    patch_stages: Annotated[list[dict[str, Any]], BeforeValidator(_stages), _auto] = []
     accumulation_steps: Count
     optimizer_type: Annotated[str, _choice(AUTO, "adamw", "muon")]
     learning_rate: Annotated[Positive, _auto]

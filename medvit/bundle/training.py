@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from medvit.bundle.budget import triple
 from medvit.bundle.card import headline, write_card
+from medvit.bundle.estimate import expected_seconds
 from medvit.bundle.experiment import Experiment
 from medvit.bundle.prediction import raise_failures, unlabelled
 from medvit.bundle.run_folder import RunFolder
@@ -15,16 +17,18 @@ from medvit.bundle.scoring import Scoring
 from medvit.bundle.settings import AUTO
 from medvit.bundle.workflows import open_run
 from medvit.bundle.writing import inference_config, update_inference, write_run
-from medvit.console import say, warn
+from medvit.console import clock, say, warn
 from medvit.data.documents import read_json
 from medvit.engines import ranks
 from medvit.engines.checkpoints import Checkpointer, save_tensors
 from medvit.engines.signals import stopping_at_once
 from medvit.engines.trainer import Trainer
+from medvit.metrics.headlines import HEADLINES
+from medvit.reports.tensorboard import log_final_scores
 
 
 def run_training(experiment: Experiment, trainer: Trainer) -> Path:
-    folder, settings, plan = experiment.folder, experiment.settings, experiment.plan
+    folder, settings = experiment.folder, experiment.settings
     inference_config(experiment)  # refuses, before any work, a config that could not predict
     if ranks.on_first(lambda: folder.finished):
         say(f"This run is already finished. {describe_result(folder)}")
@@ -32,12 +36,7 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
     with stopping_at_once(), folder.claimed():
         ranks.on_first(experiment.check_folder)
         ranks.on_first(lambda: write_run(experiment))
-        say(
-            f"Training {experiment.model_name} on {len(experiment.split.train)} cases, validating on "
-            f"{len(experiment.split.val)}: {'×'.join(map(str, plan.roi_size))} voxels of "
-            f"{'×'.join(f'{mm:.3g}' for mm in plan.spacing)} mm, batch {settings.batch_size}, "
-            f"{experiment.request.device.type}, {settings.precision}."
-        )
+        _announce(experiment, trainer)
         checkpointer = Checkpointer(folder.checkpoints, settings.checkpoint_minutes)
         checkpointer.attach(trainer)
         checkpointer.train()
@@ -48,6 +47,22 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
             ranks.on_first(lambda: _score(experiment, trainer, staging))
     say(f"Finished. {describe_result(folder)}")
     return folder.root
+
+
+def _announce(experiment: Experiment, trainer: Trainer) -> None:
+    settings, plan, split = experiment.settings, experiment.plan, experiment.split
+    say(
+        f"Training {experiment.model_name} on {len(split.train)} cases, validating on {len(split.val)}: "
+        f"{triple(plan.roi_size)} voxels of {triple(plan.spacing)} mm, batch {settings.batch_size}, "
+        f"{experiment.request.device.type}, {settings.precision}."
+    )
+    for reason in experiment.budget.reasons:
+        say(f"  {reason}")
+    for warning in experiment.budget.warnings:
+        warn(warning)
+    if expected := expected_seconds(experiment, trainer):
+        training, scoring = map(clock, expected)
+        say(f"Expect the run to take about {clock(sum(expected))}: {training} to train and {scoring} to score.")
 
 
 def describe_result(folder: RunFolder) -> str:
@@ -93,7 +108,7 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
         "weights": weights + (", averaged" if keeper.average else ""),
         "picked_on_validation": bool(keeper.best) or tally.stopped_early,
         "best_during_training": {"step": keeper.best_step, "score": keeper.best_score},
-        "last_during_training": {"step": tally.steps, "score": tally.history[-1]["score"] if tally.history else None},
+        "last_during_training": {"step": tally.steps, "score": None},
         "waiting_seconds": tally.waiting_seconds,
         "validation_seconds": tally.validation_seconds,
         "checkpoint_seconds": tally.checkpoint_seconds,
@@ -107,7 +122,18 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
         choose_filter=settings.largest_component == AUTO,
         columns={"patient": experiment.patients},
     )
-    summary = scoring.write(experiment.folder.root.name, tally.history, notes, training=training)
+    rows, scores = scoring.score()
+    history = list(tally.history)
+    if experiment.split.val and not any(entry["step"] == tally.steps for entry in history):
+        # Training left the last weights to these scores.
+        history.append(tally.entry(scores[HEADLINES[experiment.plan.task].key], len(experiment.split.val)))
+        log_final_scores(experiment.folder.tensorboard, experiment.plan.task, scores, tally.steps)
+    if history:
+        last = history[-1]
+        training["last_during_training"]["score"] = last["score"]
+        if last["score"] is not None and keeper.best_score is None:
+            training["best_during_training"] = {"step": last["step"], "score": last["score"]}
+    summary = scoring.report(rows, scores, experiment.folder.root.name, history, notes, training=training)
     if scoring.filtered:
         update_inference(experiment.folder, largest_component=scoring.filtered)
     write_card(experiment.folder, summary)

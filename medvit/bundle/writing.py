@@ -86,30 +86,35 @@ def write_bundle(
 
 
 def write_run(experiment: Experiment) -> None:
+    """A run that continues keeps its bundle, and gains only this start and the settings that may change."""
     folder, plan, device = experiment.folder, experiment.plan, experiment.request.device
-    evaluate = read_yaml(bundle_configs(plan.task) / "evaluate.yaml")
-    if plan.segments:
-        evaluate["surface_tolerance_mm"] = experiment.settings.surface_tolerance_mm
+    if not folder.has_progress:
+        evaluate = read_yaml(bundle_configs(plan.task) / "evaluate.yaml")
+        if plan.segments:
+            evaluate["surface_tolerance_mm"] = experiment.settings.surface_tolerance_mm
+        write_bundle(folder, plan, experiment.model_name, inference_config(experiment), evaluate)
+        write_config(folder.choices, experiment.request.choices)
+        write_json(folder.configs / "settings.json", experiment.hyperparameters)
+        write_json(folder.configs / "splits.json", split_record(experiment.split))
     earlier = read_json(folder.provenance)["starts"] if folder.provenance.exists() else []
     start = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(sys.orig_argv),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({platform.machine()})",
         "precision": experiment.settings.precision,
+        "reasons": experiment.budget.reasons,
         "versions": versions(),
     }
     provenance = {
         "seed": experiment.settings.seed,
         "processes": ranks.world_size(),
         "data_fingerprint": experiment.fingerprint,
+        "plan_digest": folder.plan_digest,
         "starts": [*earlier, start],
         "training_images": sorted({experiment.facts[name].image_digest for name in experiment.split.train}),
     }
     write_json(folder.provenance, provenance)
-    write_bundle(folder, plan, experiment.model_name, inference_config(experiment), evaluate)
     write_config(folder.configs / "train.yaml", experiment.config)
-    write_json(folder.configs / "settings.json", experiment.hyperparameters)
-    write_json(folder.configs / "splits.json", split_record(experiment.split))
 
 
 def update_inference(folder: RunFolder, **changes: Any) -> None:

@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import track
-
-from medvit.console import is_first
+from medvit.console import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,11 +17,8 @@ def count_cores() -> int:
 
 
 def map_cases(job: Callable[[Item], Result], items: Sequence[Item], description: str) -> list[Result]:
-    console = Console()
     pool = ThreadPoolExecutor(min(count_cores(), MAX_THREADS))
     try:
-        results = pool.map(job, items)
-        quiet = not console.is_terminal or not is_first()
-        return list(results if quiet else track(results, description, len(items), console=console, transient=True))
+        return list(progress(pool.map(job, items), description, len(items)))
     finally:
         pool.shutdown(cancel_futures=True)

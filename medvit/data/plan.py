@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_valid
 from medvit.data.documents import read_json
 from medvit.errors import MedvitError, describe_invalid
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds crop and mirror_pairs, whose defaults are what format 1 meant
 MAX_ROI_VOXELS = 512**3
 
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -45,6 +45,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         regions: overlapping structures and their mask values, outermost first. If given, they are what is predicted.
         seen_spacing: the finest and the coarsest spacing among the training scans.
         oriented: whether the training files say where left and right are.
+        crop: whether a scan is cut to the box around the body. All outside it is background.
+        mirror_pairs: mask values that change places when a scan is mirrored left to right.
     """
 
     format_version: int = FORMAT_VERSION
@@ -60,6 +62,9 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     ignore_label: int | None = None
     seen_spacing: tuple[Spacing, Spacing]
     oriented: bool = True
+    crop: bool = False
+    spacing_tolerance: float = Field(1.0, ge=1, le=2)
+    mirror_pairs: list[tuple[int, int]] = []
 
     @model_validator(mode="after")
     def _check(self) -> "Plan":
@@ -81,6 +86,11 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
                 raise ValueError(f"regions: {name} lists {values}, and the masks hold {self.label_values[1:]}")
             if not own:
                 raise ValueError(f"regions: later regions cover all of {name}. List them from the outermost inwards")
+        paired = [value for pair in self.mirror_pairs for value in pair]
+        if len(set(paired)) < len(paired) or not set(paired) <= set(listed[1:]) or (paired and self.regions):
+            raise ValueError("mirror_pairs needs different values of label_values other than 0, and no regions")
+        if self.crop and not self.segments:
+            raise ValueError("crop is for segmentation only")
         return self
 
     @property
@@ -113,6 +123,12 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         """The class that is painted for each region, in turn."""
         return [self.label_values.index(own[0]) for own in self._own_values()]
 
+    @property
+    def mirrored_classes(self) -> list[int]:
+        """The class that each class becomes in a left-right mirror. Empty if none changes."""
+        partner = {a: b for pair in self.mirror_pairs for a, b in (pair, pair[::-1])}
+        return [self.label_values.index(partner.get(value, value)) for value in self.label_values if partner]
+
     def _own_values(self) -> list[list[int]]:
         regions = list(self.regions.values())
         return [
@@ -123,7 +139,12 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     def preprocessing_key(self) -> object:
         """The parts that decide a preprocessed volume. Plans that agree on them share a cache."""
         channels = [(c.normalization, c.clip, c.mean, c.std) for c in self.channels]
-        return (self.spacing, channels, (self.label_values, self.ignore_label) if self.segments else self.roi_size)
+        grid = (
+            (self.label_values, self.ignore_label, self.crop, self.spacing_tolerance)
+            if self.segments
+            else self.roi_size
+        )
+        return self.spacing, channels, grid
 
 
 def load_plan(path: Path | str) -> Plan:

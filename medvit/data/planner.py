@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from medvit.data.body import AIR_HU
 from medvit.data.case import Manifest, Split
-from medvit.data.mirroring import safe_mirror_axes
+from medvit.data.mirroring import mirror_pairs, safe_mirror_axes
 from medvit.data.plan import Channel, Plan
 from medvit.data.survey import Facts
 from medvit.errors import MedvitError, abridge, check_choice, describe_invalid
@@ -20,8 +21,9 @@ from medvit.networks.grids import halvings, product
 
 ROI_LENGTH = 96
 THICK = 3  # an axis this many times coarser than the finest counts as thick slices
-AIR_HU = -800
-TISSUE_HU = 8000
+TISSUE_HU = 8000  # the most
+MAX_BODY_SHARE = 0.8  # of a scan; cropping to a larger body gains too little
+MIN_VOXELS_ACROSS = 4  # the thinnest structure, where the budget coarsens the spacing
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Wishes:
         positive_class: which of two classes comes second, and so is the one that scores call positive.
         size_multiple: what the network needs each axis to be a multiple of, given the longest.
         follows_strides: whether that need shrinks along an axis that is halved less often.
+        scan_voxels: the most that the budget affords for one scan. The spacing is coarsened towards that.
     """
 
     spacing: Sequence[float] | None = None
@@ -41,6 +44,8 @@ class Wishes:
     positive_class: str | None = None
     size_multiple: Callable[[int], Sequence[int]] = lambda longest: (8, 8, 8)
     follows_strides: bool = True
+    crop: bool | None = None
+    scan_voxels: float = math.inf
 
 
 def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wishes: Wishes) -> Plan:
@@ -52,11 +57,15 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
     extents = spacings * [case.shape for case in cases]
     segments = manifest.task == "segmentation"
     labels = _mask_labels(manifest, facts, cases) if segments else _class_labels(manifest, classes, wishes)
-    spacing = np.array(wishes.spacing or _typical_spacing(spacings))
+    crop = segments and (_crop_pays(cases) if wishes.crop is None else wishes.crop)
+    spacing = np.array(wishes.spacing or typical_spacing(spacings))
+    if segments and wishes.spacing is None:
+        spacing = _affordable_spacing(spacing, cases, crop, wishes.scan_voxels)
     spacing, roi_size = (_patch_grid if segments else _whole_grid)(extents, spacing, wishes)
-    mirror_axes = wishes.mirror_axes
+    named = dict(zip(labels.get("label_values", [])[1:], labels["classes"][1:], strict=False))
+    mirror_axes, pairs = wishes.mirror_axes, [] if manifest.regions else mirror_pairs(cases, named)
     if mirror_axes is None:
-        mirror_axes = safe_mirror_axes(cases, [*labels["classes"], *manifest.regions], classes)
+        mirror_axes = [0] if pairs else safe_mirror_axes(cases, [*labels["classes"], *manifest.regions], classes)
     try:
         return Plan.model_validate(
             {
@@ -68,6 +77,8 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
                 "channels": _channels(cases, manifest, wishes.normalization),
                 "seen_spacing": (spacings.min(0).tolist(), spacings.max(0).tolist()),
                 "oriented": all(case.oriented for case in cases),
+                "crop": crop,
+                "mirror_pairs": pairs if 0 in mirror_axes else [],
                 **labels,
             }
         )
@@ -113,10 +124,33 @@ def _class_labels(manifest: Manifest, training: Sequence[str | None], wishes: Wi
     return {"classes": names}
 
 
-def _typical_spacing(spacings: np.ndarray) -> list[float]:
+def typical_spacing(spacings: np.ndarray) -> list[float]:
     """The median. Along a thick axis the 10th percentile, so that the finer scans keep their slices."""
     median = np.median(spacings, axis=0)
     return np.where(median > THICK * median.min(), np.percentile(spacings, 10, axis=0), median).tolist()
+
+
+def _crop_pays(cases: Sequence[Facts]) -> bool:
+    """Not where any training label lies outside the body, as one that is drawn in the air around it does."""
+    share = np.mean([math.prod(case.body or case.shape) / math.prod(case.shape) for case in cases])
+    return bool(share < MAX_BODY_SHARE) and not any(case.outside_body for case in cases)
+
+
+def kept_extent(case: Facts, crop: bool) -> np.ndarray:
+    """In mm, of the part of a scan that the network sees."""
+    return np.multiply(case.spacing, (crop and case.body) or case.shape)
+
+
+def _affordable_spacing(spacing: np.ndarray, cases: Sequence[Facts], crop: bool, most: float) -> np.ndarray:
+    """Coarser, the finest axes first, until a scan has at most `most` voxels or a structure would get too thin."""
+    volume = np.median([kept_extent(case, crop).prod() for case in cases])
+    values = {value for case in cases for value in case.thickness_mm}
+    sides = [np.median([case.thickness_mm[v] for case in cases if v in case.thickness_mm]) for v in values]
+    limit, least = min(sides, default=0) / MIN_VOXELS_ACROSS, spacing.min()
+    # In steps, so that runs with nearly the same budget share a plan and a cache.
+    while volume / np.maximum(spacing, least).prod() > most and least * 2 ** (1 / 3) <= limit:
+        least *= 2 ** (1 / 3)
+    return np.maximum(spacing, least)
 
 
 def _multiples(size: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> np.ndarray:

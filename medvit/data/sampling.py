@@ -14,6 +14,8 @@ from medvit.data.cache import Cache
 from medvit.data.plan import Plan
 
 MARGIN = 0.125  # of the patch on each side, so that a rotated patch still shows real voxels
+AIR_TRIES = 3  # few, so that the network still meets some air
+AIR_MARGIN = 0.05  # above a scan's lowest value, after normalisation
 
 
 class CachedVolumes(Dataset):
@@ -44,12 +46,14 @@ class _Stream(CachedVolumes):
         self.seed, self.transform = seed, transform or None
         self._pass, self._order = -1, np.empty(0, int)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, key: int | tuple[int, Sequence[int]]) -> dict[str, Any]:
+        """`key` is the sample's number, with its size where that is not `roi_size`."""
+        index, size = key if isinstance(key, tuple) else (key, self.plan.roi_size)
         number, place = divmod(index, len(self.data))
         if number != self._pass:
             self._pass, self._order = number, self._shuffle(np.random.default_rng([self.seed, 0, number]))
         rng = np.random.default_rng([self.seed, 1, index])
-        sample = self._draw(self.data[self._order[place]], rng)
+        sample = self._draw(self.data[self._order[place]], rng, np.array(size))
         if self.transform is not None:
             if hasattr(self.transform, "set_random_state"):
                 self.transform.set_random_state(seed=int(rng.integers(2**31)))
@@ -60,7 +64,7 @@ class _Stream(CachedVolumes):
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(len(self.data))
 
-    def _draw(self, name: str, rng: np.random.Generator) -> dict[str, Any]:
+    def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
         return self._whole(name)
 
 
@@ -87,33 +91,55 @@ class PatchStream(_Stream):
     """Patches for segmentation, with a margin that augmentation trims.
 
     A share `foreground` is centred on a voxel of a random class; the others lie anywhere. A volume smaller than
-    the patch is placed at random within it, among zeros labelled as background.
+    the patch is placed at random within it, among zeros, or air if it was cropped, labelled as background.
+
+    Args:
+        jitter: how far that voxel may lie from the centre, as a share of the patch.
     """
 
     def __init__(
-        self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, foreground: float = 0.5, transform: Any = None
+        self,
+        data: Sequence[str],
+        cache: Cache,
+        plan: Plan,
+        seed: int,
+        foreground: float = 0.5,
+        transform: Any = None,
+        jitter: float = 0.0,
     ) -> None:
         super().__init__(data, cache, plan, seed, transform)
-        self.foreground = foreground
+        self.foreground, self.jitter = foreground, jitter
+        self._air: dict[str, np.ndarray] = {}
 
-    def _draw(self, name: str, rng: np.random.Generator) -> dict[str, Any]:
-        image, roi = self.cache.load(name, "image"), np.array(self.plan.roi_size)
-        slack = image.shape[1:] - roi
+    def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
+        image = self.cache.load(name, "image")
+        if name not in self._air:
+            self._air[name] = np.array(image.min((1, 2, 3)) if self.plan.crop else np.zeros(len(image)))
+        air, slack = self._air[name], image.shape[1:] - roi
         lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
         start = rng.integers(lowest, highest, endpoint=True)
         if rng.random() < self.foreground and len(spots := self.cache.load(name, "spots")):
-            start = np.clip(spots[rng.integers(len(spots))] - roi // 2, lowest, highest)
+            start = spots[rng.integers(len(spots))] - roi // 2
+            if self.jitter:
+                start += (rng.uniform(-self.jitter, self.jitter, 3) * roi).astype(int)
+            start = np.clip(start, lowest, highest)
+        elif self.plan.crop:
+            # The corners of the body's box are still air.
+            starts = rng.integers(lowest, highest, (AIR_TRIES, 3), endpoint=True)
+            centres = np.minimum(np.maximum(starts + roi // 2, 0), np.subtract(image.shape[1:], 1))
+            start = starts[(image[:, *centres.T] > air[:, None] + AIR_MARGIN).any(0).argmax()]
         margin = (roi * MARGIN).astype(int)
         start, size = start - margin, roi + 2 * margin
-        label = _cut(self.cache.load(name, "label"), start, size, torch.int16)
-        return {"case": name, "image": _cut(image, start, size, torch.float32), "label": label}
+        label = _cut(self.cache.load(name, "label"), start, size, torch.int16, np.zeros(1))
+        return {"case": name, "image": _cut(image, start, size, torch.float32, air), "label": label}
 
 
-def _cut(volume: np.ndarray, start: np.ndarray, size: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+def _cut(volume: np.ndarray, start: np.ndarray, size: np.ndarray, dtype: torch.dtype, fill: np.ndarray) -> torch.Tensor:
     patch = torch.empty(len(volume), *size, dtype=dtype)
     low, high = np.maximum(start, 0), np.minimum(start + size, volume.shape[1:])
     patch[:, *map(slice, low - start, high - start)] = torch.from_numpy(volume)[:, *map(slice, low, high)]
-    for axis, before, after in zip(range(1, 4), low - start, high - start, strict=True):
-        planes = patch.numpy().swapaxes(0, axis)
-        planes[:before] = planes[after:] = 0
+    for channel, value in zip(patch.numpy(), fill, strict=True):
+        for axis, (before, after) in enumerate(zip(low - start, high - start, strict=True)):
+            planes = channel.swapaxes(0, axis)
+            planes[:before] = planes[after:] = value
     return patch

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, ValidationError
+from scipy import ndimage
 
 from medvit.atomic import write_text
+from medvit.data.body import bounding_box, box_shape, find_body
 from medvit.data.case import Case
 from medvit.data.masks import read_mask
 from medvit.data.orientation import to_ras
@@ -18,7 +20,7 @@ from medvit.data.parallel import map_cases
 from medvit.data.volumes import read_image, source_files
 from medvit.errors import MedvitError
 
-SURVEY_VERSION = 2
+SURVEY_VERSION = 3
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -34,6 +36,9 @@ class Facts(BaseModel, frozen=True):
         foreground: evenly spaced quantiles of each channel, under the mask, less its ignored voxels, if any are left.
         centres: each mask value's centre of mass, from -0.5 to 0.5 along each axis.
         thumbnail: a classification case's coarse means and maxima, for the mirror test.
+        body: the size in voxels of the box around the body.
+        outside_body: how many labelled voxels that box leaves out.
+        thickness_mm: of each mask value, as the side of a cube with the same ratio of volume to surface.
     """
 
     image_digest: str
@@ -47,6 +52,9 @@ class Facts(BaseModel, frozen=True):
     centres: dict[int, tuple[float, ...]]
     thumbnail: list[float]
     warnings: tuple[str, ...]
+    body: tuple[int, ...] = ()
+    outside_body: int = 0
+    thickness_mm: dict[int, float] = {}
 
 
 def digest(*parts: object) -> str:
@@ -73,6 +81,8 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
     warnings, inside, mask_digest, thumbnail = stored.warnings, None, "", []
     voxels: dict[int, int] = {}
     centres: dict[int, tuple[float, ...]] = {}
+    ranges = [intensity_range(channel) for channel in image.data]
+    body, thickness_mm = find_body(image.data, image.spacing, ranges), {}
     if case.mask is not None:
         mask = to_ras(read_mask(case, stored, label_grid))
         labels = np.ascontiguousarray(mask.data[0])
@@ -80,6 +90,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         warnings, mask_digest = warnings + mask.warnings, digest(labels)
         if set(centres) - {ignore_label}:
             inside = (labels != 0) & (labels != (ignore_label or 0))
+            thickness_mm = _thickness(labels, sorted(set(centres) - {ignore_label or 0}), image.spacing)
     else:
         thumbnail = _thumbnail(image.data)
     levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
@@ -89,12 +100,15 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         shape=image.data.shape[1:],
         spacing=tuple(round(mm, 5) for mm in image.spacing),
         oriented=image.oriented,
-        ranges=[intensity_range(channel) for channel in image.data],
+        ranges=ranges,
         foreground=[_quantiles(channel if inside is None else channel[inside], levels) for channel in image.data],
         voxels=voxels,
         centres=centres,
         thumbnail=thumbnail,
         warnings=tuple(dict.fromkeys(warnings)),
+        body=box_shape(body),
+        outside_body=0 if inside is None else int(np.count_nonzero(inside) - np.count_nonzero(inside[body])),
+        thickness_mm=thickness_mm,
     )
 
 
@@ -114,6 +128,20 @@ def _measure_labels(labels: np.ndarray, path: Path) -> tuple[dict[int, int], dic
         means.insert(0, (np.bincount(index, position) / counts + 0.5) / size - 0.5)
     voxels = {0: labels.size - int(counts.sum()), **dict(zip(values.tolist(), counts.tolist(), strict=True))}
     return voxels, dict(zip(values.tolist(), map(tuple, np.transpose(means).tolist()), strict=True))
+
+
+def _thickness(labels: np.ndarray, values: Sequence[int], spacing: Sequence[float]) -> dict[int, float]:
+    labels = labels[bounding_box(labels != 0)]
+    ordinals = np.zeros(labels.shape, np.int16)
+    for plane, target in zip(labels, ordinals, strict=True):
+        found = np.searchsorted(values, plane).clip(max=len(values) - 1)
+        target[...] = np.where(np.take(values, found) == plane, found + 1, 0)
+    thickness = {}
+    for value, box in zip(values, ndimage.find_objects(ordinals), strict=True):
+        mask = np.pad(labels[box] == value, 1)
+        faces = sum(np.count_nonzero(np.diff(mask, axis=axis)) / mm for axis, mm in enumerate(spacing))
+        thickness[value] = round(float(6 * np.count_nonzero(mask) / faces), 3)
+    return thickness
 
 
 def _thumbnail(data: np.ndarray) -> list[float]:

@@ -1,7 +1,9 @@
 """Running a network over a whole scan."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +16,49 @@ from torch import Tensor, nn
 from medvit.console import warn
 from medvit.data.plan import Plan
 from medvit.engines.runtime import autocast
-from medvit.networks.ensemble import FlipAverage
+from medvit.networks.ensemble import Ensemble, FlipAverage
+from medvit.networks.segmenter import Segmenter, has_wide_head
 from medvit.transforms.resample import ROWS
 
 MAX_WHOLE_BYTES = 2**29  # of logits; a larger scan is predicted in slabs
 BATCH_VOXELS = {"cpu": 2**19, "cuda": 2**22}
+MAX_PLAIN_CLASSES = 8  # MONAI adds channels-last logits to channels-first sums, which is slow with more
+MIN_STRETCHED_VOXELS = 64**3  # smaller windows are cheap, and gain a little by overlapping
+STRETCH_STEP = 8
+PIECE_LOGITS = 2**21  # stay in a processor's cache
 
 
 def _with_flips(network: Any, plan: Plan, tta: bool) -> Any:
-    return FlipAverage(network, plan.mirror_axes, bool(plan.regions)) if tta and plan.mirror_axes else network
+    if not (tta and plan.mirror_axes):
+        return network
+    return FlipAverage(network, plan.mirror_axes, bool(plan.regions), plan.mirrored_classes)
+
+
+def pad(volume: Tensor, pads: Sequence[int], with_air: bool) -> Tensor:
+    """`F.pad` for (..., x, y, z), with zeros or with each channel's lowest value."""
+    if not any(pads):
+        return volume
+    if not with_air:
+        return F.pad(volume, pads)
+    padded = torch.stack([F.pad(channel, pads, value=float(channel.min())) for channel in volume.flatten(0, -4)])
+    return padded.unflatten(0, volume.shape[:-3])
+
+
+def _once_for_air(predict: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """All windows of one flat value have the same result, so only the first is computed."""
+    known: dict[tuple[float, ...], Tensor] = {}
+
+    def run(windows: Tensor) -> Tensor:
+        lows, highs = (bound.double().round(decimals=4).tolist() for bound in windows.flatten(2).aminmax(dim=2))
+        keys = [tuple(low) if low == high else None for low, high in zip(lows, highs, strict=True)]
+        new = [i for i, key in enumerate(keys) if key is None or (key not in known and keys.index(key) == i)]
+        if len(new) == len(keys) and not any(keys):
+            return predict(windows)
+        found = dict(zip(new, predict(windows[new]) if new else (), strict=True))
+        known.update({key: found[i] for i in new if (key := keys[i])})
+        return torch.stack([known[key] if key else found[i] for i, key in enumerate(keys)])
+
+    return run
 
 
 class WholeInferer(Inferer):
@@ -36,17 +72,23 @@ class WholeInferer(Inferer):
 
 
 class WindowInferer(SlidingWindowInferer):
-    """MONAI's sliding windows with Gaussian blending, in float32, stitched on the CPU if the GPU is too small."""
+    """MONAI's sliding windows with Gaussian blending, in float32, stitched on the CPU if the GPU is too small.
 
-    def __init__(self, plan: Plan, roi_size: Sequence[int], overlap: float = 0.5, tta: bool = False) -> None:
-        super().__init__(tuple(roi_size), overlap=overlap, mode="gaussian", cache_roi_weight_map=True)
-        self.plan, self.tta, self.window, self.share = plan, tta, tuple(roi_size), overlap
+    Args:
+        stretch: along an axis of up to this many times `roi_size`, one window spans the scan. It applies to large
+            windows, and to networks that are the same at every size.
+    """
+
+    def __init__(
+        self, plan: Plan, roi_size: Sequence[int], overlap: float = 0.5, tta: bool = False, stretch: float = 0.0
+    ) -> None:
+        super().__init__(tuple(roi_size), overlap=overlap, mode="gaussian", cache_roi_weight_map=False)
+        self.plan, self.tta, self.window, self.share, self.stretch = plan, tta, tuple(roi_size), overlap, stretch
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        predict = self._prepare(inputs, network)
         logits: Any = None
         try:
-            logits = super().__call__(inputs, predict, device=self.device or self.sw_device)
+            logits = self._stitch(inputs, network)
         except torch.OutOfMemoryError:
             if self.device is not None:
                 raise
@@ -57,46 +99,100 @@ class WindowInferer(SlidingWindowInferer):
         return logits
 
     def is_large(self, shape: Sequence[int]) -> bool:
-        return 4 * self.plan.num_classes * int(np.prod(shape)) > MAX_WHOLE_BYTES and shape[0] > self.window[0]
+        return 4 * self.plan.num_classes * int(np.prod(shape)) > MAX_WHOLE_BYTES
+
+    def window_for(self, shape: Sequence[int], network: Callable) -> tuple[int, ...]:
+        model = network.members[0] if isinstance(network, Ensemble) else network
+        if not isinstance(model, Segmenter) or model.knows_places or math.prod(self.window) < MIN_STRETCHED_VOXELS:
+            return self.window
+        steps = getattr(model.backbone, "patch_size", (STRETCH_STEP,) * 3)
+        return tuple(
+            math.ceil(length / step) * step if length <= self.stretch * size else size
+            for length, size, step in zip(shape, self.window, steps, strict=True)
+        )
+
+    def _stitch(self, inputs: Tensor, network: Callable) -> Tensor:
+        if self.plan is not None and self.plan.num_classes > MAX_PLAIN_CLASSES:
+            scans = [[slab.movedim(0, -1) for slab in self.slabs(scan[None], network)] for scan in inputs]
+            return torch.cat([*itertools.chain(*scans)]).unflatten(0, (len(inputs), -1)).movedim(-1, 1)
+        inputs, inside = self._prepare(inputs, network)
+        averaged = _with_flips(network, self.plan, self.tta)
+        predict = _once_for_air(lambda windows: averaged(windows).float())
+        logits: Any = super().__call__(inputs, predict, device=self.device or self.sw_device)
+        return logits[..., *inside]
 
     def slabs(self, inputs: Tensor, network: Callable) -> Iterator[Tensor]:
-        """What a call gives for one scan that `is_large`, (channels, rows, y, z) at a time, in order along x.
+        """What a call gives for one scan, (channels, rows, y, z) at a time, in order along x.
+
+        With many classes, the features are blended and the head comes last. It is linear, so the logits are the same.
+        """
+        averaged = _with_flips(network, self.plan, self.tta)
+        flips = averaged is not network
+        # Runs of format 1 average the flips of each window before they blend it.
+        if not has_wide_head(network) or (flips and self.plan.format_version == 1):
+            yield from (rows.movedim(-1, 0) for rows in self._blend(inputs, network, averaged))
+            return
+
+        def features(windows: Tensor) -> Tensor:
+            run = partial(network, head=False)
+            return torch.cat(averaged.views(run, windows), 1) if flips else run(windows)
+
+        weight, bias = (parameter.detach() for parameter in network.head.parameters())
+        for rows in self._blend(inputs, network, features):
+            for row in rows.split(max(PIECE_LOGITS // (math.prod(rows.shape[1:3]) * len(bias)), 1)):
+                with torch.autocast(row.device.type, enabled=False):
+                    views = [F.linear(view, weight.to(row), bias.to(row)) for view in row.split(weight.shape[1], -1)]
+                    logits = averaged.average([view.flatten(0, 2) for view in views]) if flips else views[0]
+                yield logits.view(views[0].shape).movedim(-1, 0)
+
+    def _blend(self, inputs: Tensor, network: Callable, run: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        """Blends what `run` makes of each window into pieces of (rows, y, z, channels), the layout of its outputs.
 
         Only one row of windows is held: planes leave as soon as no later window covers them.
         """
-        shape, window, depth = np.array(inputs.shape[2:]), np.array(self.window), self.window[0]
-        gaps = np.maximum(window - shape, 0)
-        if gaps.any():
-            inputs = F.pad(inputs, [side for gap in gaps[::-1].tolist() for side in (gap // 2, gap - gap // 2)])
-        inside = (slice(None), slice(None), *map(slice, gaps[1:] // 2, gaps[1:] // 2 + shape[1:]))
+        inputs, (rows_inside, *inside) = self._prepare(inputs, network)
+        window, predict = np.array(self.roi_size), _once_for_air(lambda windows: run(windows).float())
+        depth = int(window[0])
         rows, *across = (
             [*range(0, length - size, max(int(size * (1 - self.share)), 1)), length - size]
-            for length, size in zip(inputs.shape[2:], self.window, strict=True)
+            for length, size in zip(inputs.shape[2:], window.tolist(), strict=True)
         )
-        boxes: list[Any] = [(..., *map(slice, corner, corner + window[1:])) for corner in itertools.product(*across)]
-        predict = self._prepare(inputs, network)
-        sums = self._zeros(self.plan.num_classes + 1, depth, *inputs.shape[3:])  # the last channel sums the weights
-        weight = compute_importance_map(self.window, "gaussian", device=sums.device)
+        boxes: list[Any] = [
+            (slice(None), *map(slice, corner, corner + window[1:])) for corner in itertools.product(*across)
+        ]
+        sums = weights = weight = torch.empty(0)
         for start, following in zip(rows, [*rows[1:], inputs.shape[2]], strict=True):
             row = inputs[0, :, start : start + depth]
             for i in range(0, len(boxes), self.sw_batch_size):
                 batch = boxes[i : i + self.sw_batch_size]
-                logits = predict(torch.stack([row[box] for box in batch]).to(self.sw_device)).to(sums.device)
-                for box, each in zip(batch, logits, strict=True):
-                    sums[:-1][box].addcmul_(each, weight)
-                    sums[-1][box].add_(weight)
+                outputs = predict(torch.stack([row[:, *box] for box in batch]).to(self.sw_device))
+                if not len(sums):
+                    sums = self._zeros(depth, *inputs.shape[3:], outputs.shape[1])
+                    weights = torch.zeros_like(sums[..., :1])
+                    weight = compute_importance_map(tuple(window.tolist()), "gaussian", device=sums.device)[..., None]
+                for box, each in zip(batch, outputs.to(sums.device).movedim(1, -1), strict=True):
+                    sums[box].addcmul_(each, weight)
+                    weights[box].add_(weight)
             done = following - start
-            for piece in sums[:, :done][inside].split(ROWS, dim=1):
-                yield piece[:-1] / piece[-1]
-            for channel in sums:
-                channel[: depth - done] = channel[done:].clone()
-                channel[depth - done :] = 0
+            first, last = max(rows_inside.start - start, 0), min(rows_inside.stop - start, done)
+            for at in range(first, last, ROWS):
+                piece = (slice(at, min(at + ROWS, last)), *inside)
+                yield sums[piece] / weights[piece]
+            for total in (sums, weights):
+                for plane in range(depth - done):
+                    total[plane] = total[plane + done]
+                total[depth - done :] = 0
 
-    def _prepare(self, inputs: Tensor, network: Callable) -> Callable[[Tensor], Tensor]:
+    def _prepare(self, inputs: Tensor, network: Callable) -> tuple[Tensor, list[slice]]:
+        """Sets the window for this scan. Returns the scan, padded to hold one, and where in that it lies."""
+        shape = inputs.shape[2:]
+        self.roi_size = window = self.window_for(shape, network)
         self.sw_device = next(network.parameters()).device if isinstance(network, nn.Module) else inputs.device
-        self.sw_batch_size = max(BATCH_VOXELS.get(self.sw_device.type, 0) // int(np.prod(self.window)), 1)
-        averaged = _with_flips(network, self.plan, self.tta)
-        return lambda windows: averaged(windows).float()
+        self.sw_batch_size = max(BATCH_VOXELS.get(self.sw_device.type, 0) // math.prod(window), 1)
+        gaps = [max(size - length, 0) for size, length in zip(window, shape, strict=True)]
+        pads = [side for gap in gaps[::-1] for side in (gap // 2, gap - gap // 2)]
+        inside = [slice(gap // 2, gap // 2 + length) for gap, length in zip(gaps, shape, strict=True)]
+        return pad(inputs, pads, self.plan is not None and self.plan.crop), inside
 
     def _zeros(self, *shape: int) -> Tensor:
         try:

@@ -17,6 +17,7 @@ from medvit.data.tables import write_table
 from medvit.data.volumes import write_volume
 from medvit.engines import ranks
 from medvit.engines.inferers import logits_in_slabs, needs_slabs
+from medvit.engines.progress import showing
 from medvit.engines.runtime import explain_out_of_memory, keep_freed_memory
 from medvit.engines.trainer import silence_exception_log
 from medvit.errors import MedvitError, root_cause
@@ -69,7 +70,8 @@ class Predictor(SupervisedEvaluator):
         if self.state.device.type == "cpu":
             keep_freed_memory()
         if self.state.epoch_length:
-            super().run(global_epoch)
+            with showing(self, "Predicting"):
+                super().run(global_epoch)
         self.failures = [failure for part in ranks.gather(self.failures) for failure in part]
         for warning in itertools.chain(*ranks.gather(self._unsaid)):
             warn(warning)

@@ -2,17 +2,25 @@
 
 import math
 import time
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from medvit.console import say
+from medvit.console import LINE_SECONDS, clock, progress, say
 from medvit.engines import ranks
 from medvit.engines.trainer import Trainer, TrainingEvents
 
-LINE_SECONDS = 30
+
+@contextmanager
+def showing(engine: Engine, description: str) -> Iterator[None]:
+    """Shows how far an evaluator is through its cases."""
+    total = engine.state.epoch_length or 0
+    ticks = progress(range(total), description, total)
+    with closing(ticks), engine.add_event_handler(Events.ITERATION_STARTED, lambda: next(ticks, None)):
+        yield
 
 
 class ProgressDisplay:
@@ -35,10 +43,11 @@ class ProgressDisplay:
             trainer.add_event_handler(Events.EXCEPTION_RAISED, self._after_error)
 
     def _status(self) -> str:
-        tally, progress = self.trainer.tally, self.trainer.progress
-        left = (tally.seconds + tally.validation_seconds) * (1 - progress) / progress
+        tally, share = self.trainer.tally, self.trainer.progress
+        spent = tally.seconds + tally.validation_seconds * (not self.trainer.counts_validation)
+        left = spent * (1 - share) / share
         loss = "" if tally.loss is None else f"  loss {tally.loss:.4f}"
-        return f"step {tally.steps}{loss}  {timedelta(seconds=round(left))} left"
+        return f"step {tally.steps}{loss}  {clock(left)} left"
 
     def _draw(self) -> None:
         self.bar.update(self.task, completed=self.trainer.progress, description=self._status())

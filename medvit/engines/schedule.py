@@ -1,7 +1,16 @@
-"""The training budget, and the learning rate over it."""
+"""The training budget, and the learning rate and the patch size over it."""
 
 import math
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Patches of `size`, `batch_size` at a time, `until` that share of the budget is spent."""
+
+    size: tuple[int, ...]
+    batch_size: int
+    until: float
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class DiceScorer:
     """Dice per structure on the network's grid, by the same rule for empty masks as the final scores."""
 
     name = HEADLINES["segmentation"].key
+    fewest_cases = 1  # of which a score still says something
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -41,6 +42,7 @@ class DiceScorer:
 
 class AucScorer:
     name = HEADLINES["classification"].key
+    fewest_cases = 30
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

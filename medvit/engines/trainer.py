@@ -10,19 +10,23 @@ from typing import Any
 import torch
 from ignite.engine import EventEnum, Events
 from monai.engines import IterationEvents, SupervisedTrainer
+from monai.inferers import SimpleInferer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from medvit.engines import ranks
 from medvit.engines.loader import StepLoader
+from medvit.engines.losses import SegmentationLoss
 from medvit.engines.runtime import autocast, explain_out_of_memory, keep_freed_memory, seed_all
 from medvit.engines.schedule import Schedule
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import RunError, abridge
+from medvit.networks.segmenter import has_wide_head
 
 UNLIMITED_EPOCHS = 10**9
 READ_EVERY = 20  # steps between looks at the loss, each of which makes the host wait for a GPU
 MAX_SKIPS_IN_A_ROW = 20
+FIXED_NORMS_FROM = 0.9  # of a budget in which the patch grows
 MEMORY_ADVICE = (
     "Set activation_checkpointing: true. Or, with a new output_dir if the run has a checkpoint, lower batch_size "
     "(and raise accumulation_steps to match), lower roi_size, or choose a smaller model."
@@ -40,7 +44,7 @@ BETWEEN_STEPS = (Events.ITERATION_COMPLETED, TrainingEvents.VALIDATION_OWED)
 
 @dataclass
 class Tally:
-    """How far training has come. `seconds` leaves out validation and checkpoints."""
+    """How far training has come. `seconds` is what counts against the budget."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -53,6 +57,22 @@ class Tally:
     validation_owed: bool = False
     stopped_early: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
+    validation_cases: int = 0  # how many each validation scores, once that has been fitted to the budget
+
+    def entry(self, score: float | None, cases: int) -> dict[str, Any]:
+        """For the history: the present step, with its score on so many cases."""
+        return {"step": self.steps, "minutes": self.seconds / 60, "loss": self.loss, "score": score, "cases": cases}
+
+
+class _Output(dict):
+    """A step's output. Logits that the loss did without are made when a handler asks for them."""
+
+    logits: Callable[[], Tensor]
+
+    def __missing__(self, key: str) -> Tensor:
+        if key != "pred":
+            raise KeyError(key)
+        return self.setdefault(key, self.logits())
 
 
 def silence_exception_log(logger: logging.Logger) -> None:
@@ -111,13 +131,15 @@ class Trainer(SupervisedTrainer):
         self.max_grad_norm = max_grad_norm or float("inf")
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
         self.grad_scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self._needs_logits = postprocessing is not None or key_train_metric is not None
         self.tally = Tally()
         self.stop_signal = 0
+        self.counts_validation = False  # against the budget
         # On the device: the sum of the losses since the last look, their count, and skipped steps in a row.
         self._recent = torch.zeros(3, device=device)
         self._unread = 0
         self._mark = self._asked = 0.0
-        self.add_event_handler(Events.GET_BATCH_STARTED, lambda: setattr(self, "_asked", time.perf_counter()))
+        self.add_event_handler(Events.GET_BATCH_STARTED, self._before_batch)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         self._register_handlers([handler for handler in train_handlers or [] if handler is not None])
         self.add_event_handler(Events.STARTED, self._catch_up)
@@ -148,7 +170,9 @@ class Trainer(SupervisedTrainer):
             self._forward = torch.compile(self._forward)
         self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self._statistics = [buffer for name, buffer in self.network.named_buffers() if "running_" in name]
+        self._head = self._head_for_the_loss()
         self.loader.first_step = self.state.iteration = self.tally.steps
+        self.loader.stage = self.loader.stage_at(self.progress)
         self.state.epoch = self.tally.steps // self.schedule.iterations_per_epoch
         self._enter_training_mode()
         self._mark = time.perf_counter()
@@ -164,6 +188,23 @@ class Trainer(SupervisedTrainer):
         finally:
             self.loader.close()
 
+    def _head_for_the_loss(self) -> nn.Linear | None:
+        """The network's last layer, if the loss is to apply it."""
+        shipped = type(self.inferer) is SimpleInferer and type(self.loss_function) is SegmentationLoss
+        in_chunks = shipped and getattr(self.loss_function, "in_chunks", False)
+        return self.network.head if in_chunks and has_wide_head(self.network) else None
+
+    def _before_batch(self, engine: Any) -> None:
+        self._asked = time.perf_counter()
+        if (stage := self.loader.stage_at(self.progress)) != self.loader.stage:
+            self.loader.stage, self.loader.first_step = stage, self.tally.steps
+            self.set_data(self.loader)
+        if self.loader.stages and self.progress >= FIXED_NORMS_FROM:
+            # The last steps see single large patches. They adapt the weights to the statistics that prediction uses.
+            for module in self.network.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+
     def _enter_training_mode(self) -> None:
         self.network.train()
         for part in self.network.children():
@@ -173,12 +214,13 @@ class Trainer(SupervisedTrainer):
 
     @contextmanager
     def paused(self, account: str) -> Iterator[None]:
-        """Book the time spent in this block to a field of the tally, and not to the budget."""
+        """Book the time spent in this block to a field of the tally. Only validation may count against the budget."""
         start = time.perf_counter()
         yield
         self._enter_training_mode()
         spent = time.perf_counter() - start
-        self._mark += spent
+        if account != "validation_seconds" or not self.counts_validation:
+            self._mark += spent
         setattr(self.tally, account, getattr(self.tally, account) + spent)
 
     def _iteration(self, engine: Any, batch: dict[str, Any]) -> dict:
@@ -189,29 +231,41 @@ class Trainer(SupervisedTrainer):
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * rate
         images, labels = (batch[key].to(device, non_blocking=True) for key in ("image", "label"))
-        images, labels = self.augmentation(images, labels, batch["seed"].tolist())
+        size = [self.loader.stage.size] if self.loader.stage else []
+        images, labels = self.augmentation(images, labels, batch["seed"].tolist(), *size)
+        if isinstance(self.loss_function, SegmentationLoss):
+            self.loss_function.progress = self.progress
         statistics = torch.cat(self._statistics) if self._statistics else None
         self.optimizer.zero_grad()
-        output: dict[str, Any] = {}
+        output = _Output()
         self.state.output, total = output, torch.zeros((), device=device)
         parts = self.accumulation_steps
         for i, (image, label) in enumerate(zip(images.chunk(parts), labels.chunk(parts), strict=True)):
             with self._accumulating() if i < parts - 1 else nullcontext():
-                with autocast(device, self.precision):
-                    logits = self.inferer(image, self._forward)
-                output.update(image=image, label=label, pred=logits.float())
-                self.fire_event(IterationEvents.FORWARD_COMPLETED)
-                output["loss"] = self.loss_function(output["pred"], label).mean()
+                self._forward_to_loss(output, image, label)
                 self.fire_event(IterationEvents.LOSS_COMPLETED)
                 # The weight is NaN where the loss is not finite, so the gradient tells every rank.
                 weight = output["loss"].detach() * 0 + 1 / parts
                 self.grad_scaler.scale(output["loss"] * weight).backward()
             total += output["loss"].detach() / parts
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
-        output.update(pred=output["pred"].detach(), loss=total)
+        output.update({key: output[key].detach() for key in output.keys() & {"pred"}}, loss=total)
         self._step(total, statistics)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
+
+    def _forward_to_loss(self, output: _Output, image: Tensor, label: Tensor) -> None:
+        head = self._head
+        with autocast(self.state.device, self.precision):
+            result = self.inferer(image, self._forward) if head is None else self._forward(image, head=False)
+        output.clear()
+        output.update(image=image, label=label)
+        output.logits = lambda: result.float() if head is None else head(result.float().movedim(1, -1)).movedim(-1, 1)
+        if head is None or self._needs_logits:
+            output["pred"] = output.logits()
+        self.fire_event(IterationEvents.FORWARD_COMPLETED)
+        arguments = (output["pred"], label) if "pred" in output else (result, label, head)
+        output["loss"] = self.loss_function(*arguments).mean()
 
     def _step(self, loss: Tensor, statistics: Tensor | None) -> None:
         """Update the weights unless the gradient is not finite. Ranks share the gradient, so they agree."""

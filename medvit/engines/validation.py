@@ -1,7 +1,9 @@
 """Scores during training, on the cached validation cases. The final scores come from the predictor."""
 
+import time
 from typing import Any
 
+import numpy as np
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedEvaluator
@@ -9,15 +11,17 @@ from torch import nn
 
 from medvit.engines import ranks
 from medvit.engines.inferers import logits_in_slabs
+from medvit.engines.progress import showing
 from medvit.engines.scorers import AucScorer, DiceScorer
 from medvit.engines.trainer import BETWEEN_STEPS, Trainer, TrainingEvents, silence_exception_log
 
 AUTO_VALIDATIONS = 10
 MAX_VALIDATION_SHARE = 0.1
+BUDGET_SHARE, TURN_SHARE = 0.04, 0.01  # of a timed budget: for all validations, and for one
 
 
 class Validator(SupervisedEvaluator):
-    """Scores each case once, however many ranks there are. `results` then holds all of them, in order."""
+    """Scores each `chosen` case once, however many ranks there are. `results` then holds them, in order."""
 
     def __init__(
         self,
@@ -47,14 +51,22 @@ class Validator(SupervisedEvaluator):
         self.scores: dict[str, float] = {}
         self.example: dict[str, Any] = {}
         self._measured: dict[int, Any] = {}
+        self.chosen = list(range(len(dataset)))
+
+    def choose(self, count: int) -> None:
+        """From now on, score only so many cases, evenly spread over the data set."""
+        self.chosen = np.linspace(0, len(self.dataset), min(count, len(self.dataset)), False, dtype=int).tolist()
+        self.data_loader = ranks.share_of(self.chosen)
+        self.state.epoch_length = len(self.data_loader)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         self._measured = {}
         if self.state.epoch_length:
-            super().run(global_epoch)
+            with showing(self, "Validating"):
+                super().run(global_epoch)
         measured = {index: result for part in ranks.gather(self._measured) for index, result in part.items()}
         self.results = [measured[index] for index in sorted(measured)]
-        self.scores = self.scorer.summarize(self.results) if len(self.results) == len(self.dataset) > 0 else {}
+        self.scores = self.scorer.summarize(self.results) if len(self.results) == len(self.chosen) > 0 else {}
         self.state.metrics.update({f"val_{name}": score for name, score in self.scores.items()})
 
     def _iteration(self, engine: Any, index: Any) -> dict:
@@ -82,12 +94,16 @@ class Validation:
     Args:
         interval: in epochs. `auto` is each tenth of the budget; a timed run passes over a turn while validation has
             taken more than a tenth of its time.
+        thrifty: leave the last weights to the final scores, unless they compete with earlier ones. With `auto`, a
+            timed run also counts validation against its budget, and scores only as many cases as fit.
     """
 
-    def __init__(self, validator: Validator, interval: int | str = "auto") -> None:
-        self.validator, self.interval = validator, interval
+    def __init__(self, validator: Validator, interval: int | str = "auto", thrifty: bool = False) -> None:
+        self.validator, self.interval, self.thrifty = validator, interval, thrifty
 
     def attach(self, trainer: Trainer) -> None:
+        trainer.counts_validation = self.thrifty and self.interval == "auto" and bool(trainer.schedule.max_minutes)
+        self._decides = trainer.weights.final == "best" or trainer.weights.patience is not None
         for event in BETWEEN_STEPS:
             trainer.add_event_handler(event, self._after_step)
         # A validation can outlast the notice that a scheduler gives.
@@ -97,13 +113,26 @@ class Validation:
 
     def _is_due(self, trainer: Trainer) -> bool:
         tally = trainer.tally
-        if trainer.done or tally.validation_owed:
+        if tally.validation_owed or (trainer.done and (self._decides or not self.thrifty)):
             return True
         if isinstance(self.interval, int):
             return tally.steps % (self.interval * trainer.schedule.iterations_per_epoch) == 0
-        if trainer.schedule.max_minutes and tally.validation_seconds > MAX_VALIDATION_SHARE * tally.seconds:
+        share = BUDGET_SHARE if trainer.counts_validation else MAX_VALIDATION_SHARE
+        if trainer.done or (trainer.schedule.max_minutes and tally.validation_seconds > share * tally.seconds):
             return False
         return int(trainer.progress * AUTO_VALIDATIONS) > int(tally.validated_at * AUTO_VALIDATIONS)
+
+    def _fit_to_budget(self, trainer: Trainer) -> None:
+        """Time one case on each rank, and from that choose how many every validation of this run scores."""
+        validator, tally, fewest = self.validator, trainer.tally, self.validator.scorer.fewest_cases
+        if not tally.validation_cases and len(validator.dataset) > fewest:
+            validator.choose(ranks.world_size())
+            start = time.perf_counter()
+            validator.run()
+            allowed = TURN_SHARE * 60 * (trainer.schedule.max_minutes or 0)
+            rounds = max(int(allowed / ranks.highest(time.perf_counter() - start)[0]), 1)
+            tally.validation_cases = max(rounds * ranks.world_size(), fewest)
+        validator.choose(tally.validation_cases or fewest)
 
     def _after_step(self, trainer: Trainer) -> None:
         if not self._is_due(trainer):
@@ -112,14 +141,16 @@ class Validation:
         tally = trainer.tally
         with trainer.paused("validation_seconds"), trainer.weights.averaged():
             ranks.copy_buffers_from_first(trainer.network)
+            if trainer.counts_validation and not self._decides:
+                self._fit_to_budget(trainer)
             self.validator.run(max(trainer.state.epoch, 1))
             score = self.validator.scores.get(self.validator.scorer.name)
             if score is not None:
                 trainer.weights.record(score, tally.steps)
-        tally.validation_owed = len(self.validator.results) < len(self.validator.dataset)
+        tally.validation_owed = len(self.validator.results) < len(self.validator.chosen)
         if tally.validation_owed:
             return
         tally.validated_at = trainer.progress
         tally.stopped_early = trainer.weights.out_of_patience and trainer.progress < 1
-        tally.history.append({"step": tally.steps, "minutes": tally.seconds / 60, "loss": tally.loss, "score": score})
+        tally.history.append(tally.entry(score, len(self.validator.chosen)))
         trainer.fire_event(TrainingEvents.VALIDATED)

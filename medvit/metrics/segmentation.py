@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from medvit.data.body import bounding_box
 from medvit.errors import MedvitError, abridge
 from medvit.metrics.intervals import Row, Statistic, bootstrap, defined, ratio, units_of
 
@@ -44,7 +45,7 @@ def score_case(
     rows = []
     for name, values in classes.items():
         predicted, true = _mask(prediction, values, counted), _mask(truth, values, counted)
-        box = _bounding_box(predicted | true)
+        box = bounding_box(predicted | true)
         predicted, true = np.ascontiguousarray(predicted[box]), np.ascontiguousarray(true[box])
         in_prediction, in_truth, in_both = (int(np.count_nonzero(m)) for m in (predicted, true, predicted & true))
         overlap = dice(predicted, true)
@@ -73,14 +74,6 @@ def _mask(labels: np.ndarray, values: Sequence[int], counted: np.ndarray | None)
     for value in values:
         mask |= labels == value
     return mask if counted is None else mask & counted
-
-
-def _bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
-    box: tuple[slice, ...] = ()
-    for axis in range(mask.ndim):
-        found = np.flatnonzero(mask[box].any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
-        box += (slice(found[0], found[-1] + 1) if len(found) else slice(0),)
-    return box
 
 
 def _surface_scores(

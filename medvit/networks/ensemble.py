@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -31,17 +31,31 @@ class Ensemble(nn.Module):
 
 
 class FlipAverage(nn.Module):
-    """Averages a network's probabilities over every combination of flips along the spatial `axes`."""
+    """Averages a network's probabilities over every combination of flips along the spatial `axes`.
 
-    def __init__(self, network: nn.Module, axes: Sequence[int], sigmoid: bool = False) -> None:
+    Args:
+        mirrored: the class that each class becomes in a flip along axis 0, if any changes.
+    """
+
+    def __init__(
+        self, network: nn.Module, axes: Sequence[int], sigmoid: bool = False, mirrored: Sequence[int] = ()
+    ) -> None:
         super().__init__()
-        self.network, self.sigmoid = network, sigmoid
+        self.network, self.sigmoid, self.mirrored = network, sigmoid, list(mirrored)
         dims = [axis + 2 for axis in axes]
         self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
 
+    def views(self, run: Callable[[Tensor], Tensor], x: Tensor) -> list[Tensor]:
+        """What `run` makes of each flip of `x`, flipped back."""
+        outputs = (run(x.flip(flip)) for flip in self.flips)
+        return [y.flip(flip) if flip and y.ndim == x.ndim else y for flip, y in zip(self.flips, outputs, strict=True)]
+
+    def average(self, views: Sequence[Tensor]) -> Tensor:
+        """From the logits of `views`."""
+        pairs = zip(self.flips, views, strict=True)
+        return mean_logits(
+            [y[:, self.mirrored] if self.mirrored and 2 in flip else y for flip, y in pairs], self.sigmoid
+        )
+
     def forward(self, x: Tensor) -> Tensor:
-        views = []
-        for flip in self.flips:
-            logits = self.network(x.flip(flip))
-            views.append(logits.flip(flip) if logits.ndim == x.ndim else logits)
-        return mean_logits(views, self.sigmoid)
+        return self.average(self.views(self.network, x))

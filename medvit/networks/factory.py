@@ -12,7 +12,7 @@ from medvit.errors import MedvitError, check_choice
 from medvit.networks.classifier import Classifier
 from medvit.networks.grids import Size, per_axis, product
 from medvit.networks.iformer import IFormer
-from medvit.networks.presets import PRESETS, TASKS, Preset
+from medvit.networks.presets import PRESETS, TASKS, USUAL_MODEL, Preset
 from medvit.networks.segmenter import Segmenter
 from medvit.networks.vit import ViT
 
@@ -27,6 +27,7 @@ def list_models(task: str | None = None) -> list[str]:
 
 def find_preset(name: str, task: str) -> Preset:
     check_choice("task", task, TASKS)
+    name = USUAL_MODEL if name == "auto" else name
     check_choice("model", name, PRESETS)
     if task not in PRESETS[name].tasks:
         raise MedvitError(f"model: {name} cannot do {task}. Choose from: {', '.join(list_models(task))}.")

@@ -16,7 +16,7 @@ from medvit.networks.position import LearnedPosition
 
 
 class Stage(nn.Module):
-    def __init__(self, down: nn.Module, position: LearnedPosition, blocks: list[Block]) -> None:
+    def __init__(self, down: nn.Module, position: nn.Module, blocks: list[Block]) -> None:
         super().__init__()
         self.down = down
         self.position = position
@@ -36,6 +36,7 @@ class IFormer(Backbone):
         pool_sizes: by how much each stage pools before attention.
         layer_scale: the starting LayerScale of the stages after the second, or None for none.
         ramp: `rising` uses `heads` as given; `falling` reverses attention's share over depth; `flat` uses its mean.
+        position: `learned` adds a table to each stage. With `none`, the network is the same at every input size.
     """
 
     def __init__(
@@ -59,8 +60,10 @@ class IFormer(Backbone):
         ramp: str = "rising",
         downsample: str = "average",
         upsample: str = "nearest",
+        position: str = "learned",
     ) -> None:
         super().__init__()
+        check_choice("position", position, ["learned", "none"])
         check_rates(drop_path=drop_path)
         check_positive(depths=depths, widths=widths, heads=heads, head_dim=head_dim, stem_widths=stem_widths)
         check_positive(mlp_ratio=mlp_ratio)
@@ -92,7 +95,8 @@ class IFormer(Backbone):
             for _ in range(depths[i]):
                 mixer = InceptionMixer(width, next(block_heads), head_dim, pool, paths, downsample, upsample)
                 blocks.append(Block(width, mixer, int(width * mlp_ratio), 1e-6, scale, next(drop_paths)))
-            self.stages.append(Stage(down, LearnedPosition(grid, width), blocks))
+            table = LearnedPosition(grid, width) if position == "learned" else nn.Identity()
+            self.stages.append(Stage(down, table, blocks))
             self.levels.append(Level(width, stride))
         self.apply(init_linear)
         self.architecture = {

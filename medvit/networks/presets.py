@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TASKS = ("segmentation", "classification")
+USUAL_MODEL = "iformer_tiny"  # what `auto` stands for, unless a short budget exchanges it
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Preset:
     head_args: dict[str, dict[str, Any]] = field(default_factory=dict)
     # If set, a classifier's stem strides earlier on large inputs, until its output is at most this long.
     max_stem_grid: int | None = None
+    fixed_size: bool = False  # whether it takes only the size that it was built for
 
 
 def _vit(width: int, depth: int, heads: int, learning_rate: float) -> Preset:
@@ -32,6 +34,27 @@ def _iformer(depths: list[int], widths: list[int], heads: list[int], learning_ra
 _SEGMENTATION, _CLASSIFICATION = TASKS[:1], TASKS[1:]
 _GENTLE_STEM = {"stem_widths": [16, 32, 32, 64], "stem_strides": [1, 2, 1, 2]}
 _SMALL_FINDINGS = {"classification": {"pool": "mean_max"}}
+
+
+def _quick_iformer(stem_widths: list[int], widths: list[int], heads: list[int], decoder_width: int) -> Preset:
+    """For patches that grow: without position tables, what it learns at one size holds at the next."""
+    args = {
+        **_GENTLE_STEM,
+        "stem_widths": [*stem_widths, widths[0]],
+        "stem_activation": "relu",
+        "depths": [1, 1, 1],
+        "widths": widths,
+        "heads": heads,
+        "head_dim": 16,
+        "strides": [2, 2],
+        "pool_sizes": [2, 2, 1],
+        "mlp_ratio": 2,
+        "layer_scale": None,
+        "position": "none",
+    }
+    head_args = {**_SMALL_FINDINGS, "segmentation": {"decoder_width": decoder_width}}
+    return Preset("iformer", args, 1e-2, optimizer_type="muon", head_args=head_args, max_stem_grid=16)
+
 
 PRESETS: dict[str, Preset] = {
     "iformer_tiny": Preset(
@@ -51,6 +74,8 @@ PRESETS: dict[str, Preset] = {
         head_args=_SMALL_FINDINGS,
         max_stem_grid=16,
     ),
+    "iformer_micro": _quick_iformer([16, 16, 32], [64, 96, 128], [2, 3, 4], decoder_width=16),
+    "iformer_nano": _quick_iformer([8, 16, 16], [48, 64, 96], [1, 2, 4], decoder_width=8),
     "iformer_small": _iformer(
         [3, 3, 9, 3], [96, 192, 320, 384], [1] * 3 + [3] * 3 + [7] * 4 + [9] * 5 + [11] * 3, 1e-3
     ),
@@ -80,8 +105,8 @@ PRESETS: dict[str, Preset] = {
     "vit_small": _vit(384, 12, 6, 5e-4),
     "vit_base": _vit(768, 12, 12, 3e-4),
     "vit_large": _vit(1024, 24, 16, 2e-4),
-    "unetr": Preset("monai", learning_rate=3e-4, tasks=_SEGMENTATION, size_multiple=16),
-    "swinunetr": Preset("monai", {"feature_size": 48}, 4e-4, tasks=_SEGMENTATION, size_multiple=32),
+    "unetr": Preset("monai", learning_rate=3e-4, tasks=_SEGMENTATION, size_multiple=16, fixed_size=True),
+    "swinunetr": Preset("monai", {"feature_size": 48}, 4e-4, tasks=_SEGMENTATION, size_multiple=32, fixed_size=True),
     "dynunet": Preset("monai", {"filters": [32, 64, 128, 256, 320]}, tasks=_SEGMENTATION, size_multiple=16),
     "segresnet": Preset("monai", {"init_filters": 16}, tasks=_SEGMENTATION),
     "densenet121": Preset("monai", learning_rate=3e-4, tasks=_CLASSIFICATION, size_multiple=32),

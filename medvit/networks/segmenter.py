@@ -1,6 +1,7 @@
 """A backbone with a light convolutional decoder."""
 
 import math
+from typing import TypeGuard
 
 from torch import Tensor, nn
 
@@ -8,6 +9,7 @@ from medvit.networks import ops
 from medvit.networks.backbone import Backbone, Level
 from medvit.networks.grids import Size, check_positive, product, shrink
 from medvit.networks.layers import ConvNorm, ConvStem, Linear
+from medvit.networks.position import LearnedPosition
 
 MAX_WIDTH = 128
 HIDDEN_STATES = 4  # how many of a ViT's blocks feed the decoder, evenly spaced, as in UNETR
@@ -85,16 +87,28 @@ class Segmenter(nn.Module):
         self.head = Linear(decoder_width, num_classes)
         favour_background(self.head.bias)
 
+    @property
+    def knows_places(self) -> bool:
+        """Whether a table gives each place in the input a meaning, which another input size would shift."""
+        return any(isinstance(module, LearnedPosition) for module in self.modules())
+
     def forward_features(self, x: Tensor) -> list[Tensor]:
         return self.backbone.forward_features(x)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, head: bool = True) -> Tensor:
+        """Without `head`, the features that it reads: with many classes they are far smaller than the logits."""
         stem_maps, blocks, _ = self.backbone.encode(x)
         maps = [*self.detail(ops.channels_last(x)), *stem_maps, *blocks]
         decoded = None
         for merge, taps in zip(self.decoder, self.taps, strict=True):
             decoded = merge(decoded, [maps[i] for i in taps])
-        return ops.channels_first(self.head(decoded))
+        assert decoded is not None
+        return ops.channels_first(self.head(decoded) if head else decoded)
+
+
+def has_wide_head(network: object) -> TypeGuard[Segmenter]:
+    """Whether the logits are larger than the features, and so are best made a few at a time."""
+    return type(network) is Segmenter and network.head.out_features > network.head.in_features
 
 
 def favour_background(bias: Tensor) -> None:

@@ -24,6 +24,20 @@ from medvit.reports import plots
 from medvit.reports.slices import View, planes_figure
 
 
+def log_final_scores(folder: Path, task: str, summary: Mapping[str, Any], step: int) -> None:
+    """End a run's validation curves with the scores of its written predictions."""
+    if task == "segmentation":
+        scores = {f"dice/{name}": each["dice"] for name, each in summary["classes"].items()}
+        scores["mean_dice"] = summary["mean_dice"]
+    else:
+        scores = {key: summary[key] for key in classification.SCORES}
+    if folder.is_dir():
+        with SummaryWriter(str(folder), filename_suffix=".final") as writer:
+            for name, score in scores.items():
+                if score is not None:
+                    writer.add_scalar(f"validation/{name}", score, step)
+
+
 class TensorBoardLog:
     def __init__(
         self, folder: Path, validator: Validator, config: Mapping[str, Any], settings: Mapping[str, Any]

@@ -75,12 +75,17 @@ class Augment:
         grids = {(plan.roi_size[axis], plan.spacing[axis]) for axis in plan.mirror_axes}
         self.swappable = [axis + 1 for axis in plan.mirror_axes] if transpose and len(grids) == 1 else []
 
-    def __call__(self, images: Tensor, labels: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """`labels` is (batch, 1, x, y, z) for segmentation and (batch,) for classification."""
+    def __call__(
+        self, images: Tensor, labels: Tensor, seeds: Sequence[int], size: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`labels` is (batch, 1, x, y, z) for segmentation and (batch,) for classification.
+
+        `size` takes the place of `roi_size`.
+        """
         rngs = [np.random.default_rng(seed) for seed in seeds]
         sources = [images, labels] if self.plan.segments else [images]
         results = [
-            source.new_empty(*source.shape[:2], *self.plan.roi_size, dtype=dtype)
+            source.new_empty(*source.shape[:2], *(size or self.plan.roi_size), dtype=dtype)
             for source, dtype in zip(sources, (images.dtype, torch.long), strict=False)
         ]
         for i, rng in enumerate(rngs):
@@ -100,29 +105,39 @@ class Augment:
         if strength is not None:
             flips = [axis + 1 for axis in self.plan.mirror_axes if rng.random() < 0.5]
             swapped = rng.permutation(self.swappable).astype(int).tolist()
+        size, changes_sides = tuple(results[0].shape[1:]), 1 in flips
         if strength is not None and rng.random() < strength.warp:
-            volumes, flips = self._warp(volumes, flips, strength, rng), []
-        start = np.subtract(volumes[0].shape[1:], self.plan.roi_size) // 2
+            volumes, flips = self._warp(volumes, size, flips, strength, rng), []
+        start = np.subtract(volumes[0].shape[1:], size) // 2
         for volume, result in zip(volumes, results, strict=True):
-            volume = volume[:, *map(slice, start, start + self.plan.roi_size)]
+            volume = volume[:, *map(slice, start, start + size)]
             result.copy_((volume.flip(flips) if flips else volume).movedim(self.swappable, swapped))
+        if changes_sides and self.plan.mirror_pairs:
+            # The last entry is for ignored voxels, which are -1.
+            results[1].copy_(_table((*self.plan.mirrored_classes, -1), results[1].device)[results[1]])
         if strength is not None:
             for channel in results[0]:
                 _vary_intensity(channel, strength, rng)
 
     def _warp(
-        self, volumes: list[Tensor], flips: list[int], strength: Strength, rng: np.random.Generator
+        self, volumes: list[Tensor], size: Sequence[int], flips: list[int], strength: Strength, rng: np.random.Generator
     ) -> list[Tensor]:
         image, *masks = volumes
+        half_extent = self.half_extent * np.divide(size, self.plan.roi_size)
         angles = rng.uniform(-strength.degrees, strength.degrees, 3) * self.turns
         # Built in millimetres, so that a rotation is rigid whatever the spacing and the patch's shape.
         matrix = Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * _factor(strength.zoom, rng)
-        shift = rng.uniform(-2 * strength.shift, 2 * strength.shift, 3) * self.half_extent
+        shift = rng.uniform(-2 * strength.shift, 2 * strength.shift, 3) * half_extent
         source_half = np.multiply(self.plan.spacing, image.shape[1:]) / 2
         signs = np.where(np.isin([1, 2, 3], flips), -1, 1)
-        to_source = np.column_stack([matrix * self.half_extent * signs, shift]) / source_half[:, None]
-        size, classes = self.plan.roi_size, range(0 if self.plan.ignore_label is None else -1, len(self.plan.classes))
+        to_source = np.column_stack([matrix * half_extent * signs, shift]) / source_half[:, None]
+        classes = range(0 if self.plan.ignore_label is None else -1, len(self.plan.classes))
         return [warp(image, to_source, size), *(warp_labels(mask, to_source, size, classes) for mask in masks)]
+
+
+@functools.lru_cache(maxsize=1)
+def _table(values: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)
 
 
 def _factor(most: float, rng: np.random.Generator) -> float:

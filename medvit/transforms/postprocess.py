@@ -16,7 +16,12 @@ from medvit.transforms.resample import ROWS, resize_stream
 
 def to_probabilities(logits: Tensor, plan: Plan) -> Tensor:
     """Along the first axis."""
-    return logits.float().sigmoid() if plan.regions else logits.float().softmax(0)
+    if plan.regions:
+        return logits.float().sigmoid()
+    # With the classes last in memory, a softmax along the first axis would begin by reordering them.
+    return (
+        logits.float().movedim(0, -1).softmax(-1).movedim(-1, 0) if logits.stride(0) == 1 else logits.float().softmax(0)
+    )
 
 
 def to_classes(probabilities: Tensor, plan: Plan) -> Tensor:
@@ -60,15 +65,20 @@ class RestoreMask:
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
         geometry, slabs = data["geometry"], [data["pred"]] if isinstance(data["pred"], Tensor) else data["pred"]
-        mask = np.empty(geometry.shape, self.values.dtype)
-        kept = np.empty((self.plan.num_classes, *geometry.shape), np.float32) if self.probabilities else None
-        pieces = (to_probabilities(piece, self.plan) for slab in slabs for piece in slab.split(ROWS, dim=1))
+        mask, body = np.zeros(geometry.shape, self.values.dtype), geometry.kept
+        kept = np.zeros((self.plan.num_classes, *geometry.shape), np.float32) if self.probabilities else None
+        if kept is not None and not self.plan.regions:
+            kept[0] = 1
+        pieces = (piece for slab in slabs for piece in slab.split(ROWS, dim=1))
+        # The strongest logit is the most probable class, unless probabilities are blended first.
+        if kept is not None or self.plan.regions or data["image"].shape[-3:] != geometry.kept_shape:
+            pieces = (to_probabilities(piece, self.plan) for piece in pieces)
         row = 0
-        for piece in resize_stream(pieces, data["image"].shape[-3], geometry.shape):
+        for piece in resize_stream(pieces, data["image"].shape[-3], geometry.kept_shape):
             rows = slice(row, row := row + piece.shape[1])
-            mask[rows] = self.values[to_classes(piece, self.plan).cpu().numpy()]
+            mask[body][rows] = self.values[to_classes(piece, self.plan).cpu().numpy()]
             if kept is not None:
-                kept[:, rows] = piece.cpu().numpy()
+                kept[:, *body][:, rows] = piece.cpu().numpy()
         if self.largest_component:
             mask = keep_largest(mask, self.largest_component)
         result = {**data, "pred": from_ras(mask[None], geometry.affine)[0]}

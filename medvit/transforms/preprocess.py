@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from medvit.data.body import Box, box_shape, find_body
 from medvit.data.case import Case
 from medvit.data.files import case_id
 from medvit.data.grids import MAX_VOXELS
@@ -29,12 +30,25 @@ FAR_SCALE = 5.0
 
 @dataclass(frozen=True)
 class Geometry:
-    """Where a scan came from. `affine` is the file's; `shape` and `spacing` are the file's, in RAS order."""
+    """Where a scan came from. `affine` is the file's; `shape` and `spacing` are the file's, in RAS order.
+
+    Attributes:
+        body: the part of `shape` that was kept, if the scan was cropped.
+    """
 
     affine: np.ndarray
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     oriented: bool
+    body: Box | None = None
+
+    @property
+    def kept(self) -> Box:
+        return self.body or tuple(slice(0, size) for size in self.shape)
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return box_shape(self.kept)
 
 
 def class_indices(mask: np.ndarray, plan: Plan, source: object) -> np.ndarray:
@@ -50,7 +64,10 @@ def class_indices(mask: np.ndarray, plan: Plan, source: object) -> np.ndarray:
 
 
 class LoadCase:
-    """Reads `case`, or the file or files named by `image`, and lists in `warnings` what is odd about it."""
+    """Reads `case`, or the file or files named by `image`, and lists in `warnings` what is odd about it.
+
+    Where the plan says so, only the box around the body is kept.
+    """
 
     def __init__(self, plan: Plan, label_grid: str = "strict") -> None:
         self.plan, self.label_grid = plan, label_grid
@@ -66,19 +83,22 @@ class LoadCase:
                 f"{case.images[0]} has {len(stored.data)} channel(s), and the model takes {self.plan.in_channels}."
             )
         image = to_ras(stored)
+        ranges = [intensity_range(channel) for channel in image.data]
+        body = find_body(image.data, image.spacing, ranges) if self.plan.crop else None
+        geometry = Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented, body)
         result = {
             **data,
             "case": case,
-            "image": torch.from_numpy(image.data.copy(order="C")),
-            "geometry": Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented),
-            "warnings": [*stored.warnings, *self._surprises(case, image.data, image.spacing)],
+            "image": torch.from_numpy(image.data[:, *geometry.kept].copy(order="C")),
+            "geometry": geometry,
+            "warnings": [*stored.warnings, *self._surprises(case, ranges, image.spacing)],
         }
         if case.mask is not None:
-            mask = to_ras(read_mask(case, stored, self.label_grid)).data[0]
+            mask = to_ras(read_mask(case, stored, self.label_grid)).data[0][geometry.kept]
             result["label"] = torch.from_numpy(class_indices(mask, self.plan, case.mask).copy(order="C"))[None]
         return result
 
-    def _surprises(self, case: Case, image: np.ndarray, spacing: tuple[float, ...]) -> list[str]:
+    def _surprises(self, case: Case, ranges: list[tuple[float, float, float]], spacing: tuple[float, ...]) -> list[str]:
         found = []
         finest, coarsest = np.array(self.plan.seen_spacing)
         if (spacing < finest / FAR_SPACING).any() or (spacing > coarsest * FAR_SPACING).any():
@@ -86,8 +106,7 @@ class LoadCase:
                 f"{case.id}: its spacing, {np.round(spacing, 2).tolist()} mm, is far from the training scans' "
                 f"{finest.round(2).tolist()} to {coarsest.round(2).tolist()}."
             )
-        for channel, voxels in zip(self.plan.channels, image, strict=True):
-            low, _, high = intensity_range(voxels)
+        for channel, (low, _, high) in zip(self.plan.channels, ranges, strict=True):
             if channel.normalization == "zscore":
                 # Standardising removes a scale, but not a scan of another kind, such as CT for MRI.
                 span = high - low
@@ -132,7 +151,11 @@ class Resample:
         self.plan = plan
 
     def shape_for(self, geometry: Geometry) -> np.ndarray:
-        return np.multiply(geometry.shape, geometry.spacing) / self.plan.spacing
+        zoom = np.divide(geometry.spacing, self.plan.spacing)
+        near = np.maximum(zoom, 1 / zoom) < self.plan.spacing_tolerance
+        return np.where(
+            near, geometry.kept_shape, np.multiply(geometry.kept_shape, geometry.spacing) / self.plan.spacing
+        )
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
         shape = np.maximum(self.shape_for(data["geometry"]).round(), 1).astype(int).tolist()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from medvit.data.mirroring import safe_mirror_axes
+from medvit.data.mirroring import mirror_pairs, safe_mirror_axes
 from medvit.data.survey import measure
 from tests.plans import save_case
 
@@ -63,3 +63,18 @@ def test_classes_that_differ_by_side_forbid_mirroring(tmp_path, lesions, expecte
             image[start : start + 2, 4:6, 4:6] += 10
         cases.append(measure(save_case(tmp_path, f"c{i}", image), "strict"))
     assert safe_mirror_axes(cases, lesions, classes) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "places", "expected"),
+    [
+        (["Parotid_L", "Parotid_R", "cord"], (4, 18, 11), [(1, 2)]),
+        (["right kidney", "LeftKidney"], (18, 4), [(2, 1)]),
+        (["kidney_left", "kidney_right", "liver"], (4, 18, 20), []),
+        (["kidney_left", "kidney_right", "left lung"], (4, 18, 11), []),
+        (["left ventricle", "right atrium"], (4, 18), []),
+        (["left", "right"], (11, 11), []),
+    ],
+)
+def test_sides_are_swapped_only_where_the_mirror_image_is_a_true_one(tmp_path, names, places, expected):
+    assert mirror_pairs(masks_at(tmp_path, [places] * 2), dict(enumerate(names, 1))) == expected

@@ -4,7 +4,9 @@ import torch.nn.functional as F
 from monai.losses import DiceCELoss, DiceLoss
 
 from medvit.data.plan import Channel, Plan
+from medvit.engines import losses
 from medvit.engines.losses import SegmentationLoss
+from tests.plans import plan_with
 
 REGIONS = {"whole": [4, 9], "core": [9]}
 
@@ -57,3 +59,40 @@ def test_a_wholly_ignored_patch_teaches_nothing():
     loss = loss_for(ignore_label=255)(logits, torch.full_like(labels, -1))
     assert loss == 0
     assert not torch.autograd.grad(loss, logits)[0].any()
+
+
+def many_classes(**changes):
+    torch.manual_seed(0)
+    labels = torch.randint(20, (2, 1, 6, 5, 4))
+    return plan_with(range(20), **changes), torch.randn(2, 20, 6, 5, 4, requires_grad=True), labels
+
+
+def test_many_classes_in_chunks_equal_monai(monkeypatch):
+    monkeypatch.setitem(losses.CHUNK_LOGITS, "cpu", 1000)
+    plan, logits, labels = many_classes(ignore_label=255)
+    labels[:, :, 4:] = -1
+    expected = monai_loss(logits[:, :, :4], labels[:, :, :4], {})
+    assert_same_value_and_gradient(SegmentationLoss(plan)(logits, labels), expected, logits)
+
+
+def test_the_head_can_be_left_to_the_loss():
+    plan, _, labels = many_classes()
+    head, features, loss = (
+        torch.nn.Linear(4, 20),
+        torch.randn(2, 4, 6, 5, 4, requires_grad=True),
+        SegmentationLoss(plan),
+    )
+    expected = monai_loss(head(features.movedim(1, -1)).movedim(-1, 1), labels, {})
+    assert_same_value_and_gradient(loss(features, labels, head), expected, [features, *head.parameters()])
+
+
+@pytest.mark.parametrize("classes", [3, 20])
+def test_balance_pulls_up_a_class_that_is_never_predicted_and_fades(classes):
+    logits, labels = torch.zeros(1, classes, 20, 20, 20), torch.zeros(1, 1, 20, 20, 20, dtype=torch.long)
+    logits[:, 1:], labels[0, 0, :2, :2, :5] = -30, 1
+    plain, balanced = (SegmentationLoss(plan_with(range(classes)), balance=weight) for weight in (0, 0.2))
+    # 20 voxels of entropy 30, over 20 + 20 voxels, over the structures that count.
+    extra = 0.2 * (20 * 30 / 40) / min(classes - 1, 5)
+    for balanced.progress in (0, 0.5, 1):
+        found = balanced(logits, labels) - plain(logits, labels)
+        assert float(found) == pytest.approx(extra * (1 - balanced.progress), abs=1e-4)

@@ -95,3 +95,13 @@ def test_mixup_blends_images_and_targets_by_one_weight():
 def test_a_misspelt_level_is_named():
     with pytest.raises(MedvitError, match="Did you mean strong"):
         Augment(plan_with(), "stronk")
+
+
+@pytest.mark.parametrize("warp", [0, 1])
+def test_the_left_label_stays_on_the_left_in_a_mirror(warp):
+    plan = plan_with(mirror_axes=[0], mirror_pairs=[(1, 2)], ignore_label=9)
+    mask = torch.ones(1, 20, 20, 20, dtype=torch.int16)
+    mask[:, 10:], mask[:, :, :5] = 2, -1
+    images, masks = Augment(plan, "standard", {"warp": warp, "intensity": 0})(batch(mask.float()), batch(mask), SEEDS)
+    assert (masks[:, 0, 2, 9, 8] == 1).all() and (masks[:, 0, 13, 9, 8] == 2).all() and (masks == -1).any()
+    assert images[:, 0, 2, 9, 8].round().unique().tolist() == [1, 2]

@@ -19,7 +19,7 @@ mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that cou
 plan_file: null  # an edited plan.json, used in place of planning
 
 # --- Model ---
-model: iformer_tiny  # a preset's name
+model: auto  # a preset's name; auto is iformer_tiny
 model_args: {}  # replaces arguments of the preset
 pretrained: null  # starting weights: a file, a run folder or a Hugging Face name
 freeze_backbone: false  # train only the head or decoder
@@ -28,7 +28,7 @@ layer_decay: 1.0  # each block learns at this multiple of the next one's rate
 # --- Budget ---
 max_epochs: auto  # auto is 100, or no limit if max_minutes is set
 iterations_per_epoch: auto  # optimiser steps; auto is one pass over the cases, from 10 to 250
-max_minutes: null  # fits the whole schedule into this much training time
+max_minutes: null  # fits the whole schedule into this much time, validation included
 patience: null  # stop after this many validations without a better score
 
 # --- Optimisation ---
@@ -130,7 +130,10 @@ train:
     mixup: "@mixup"
   inferer: {_target_: SimpleInferer}
   handlers:
-    - {_target_: medvit.engines.validation.Validation, validator: "@validate::evaluator", interval: "@val_interval"}
+    - _target_: medvit.engines.validation.Validation
+      validator: "@validate::evaluator"
+      interval: "@val_interval"
+      thrifty: true
     - {_target_: medvit.engines.progress.ProgressDisplay, score_name: $@validate::scorer.name}
     - _target_: medvit.reports.tensorboard.TensorBoardLog
       folder: $@experiment.folder.tensorboard

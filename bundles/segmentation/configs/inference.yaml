@@ -49,6 +49,7 @@ inferer:
   roi_size: "@roi_size"
   overlap: "@overlap"
   tta: "@tta"
+  stretch: 1.5
 postprocessing:
   _target_: Compose
   transforms:

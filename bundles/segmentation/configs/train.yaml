@@ -15,13 +15,14 @@ regions: {}  # overlapping structures, outermost first, such as {tumour: [1, 2],
 
 # --- Plan ---
 roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where the scans are smaller
-spacing: auto  # in mm; auto is the training median
+spacing: auto  # in mm; auto is the training median, or coarser if max_minutes is too short for that
 normalization: auto  # zscore, ct or none, or a list with one for each channel
-mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could swap labels
+mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could make labels wrong
+crop: auto  # keep only the box around the body; auto does where scans hold much air and no label lies in it
 plan_file: null  # an edited plan.json, used in place of planning
 
 # --- Model ---
-model: iformer_tiny  # a preset's name
+model: auto  # a preset's name; auto is iformer_tiny, or a smaller iFormer on a short budget
 model_args: {}  # replaces arguments of the preset
 pretrained: null  # starting weights: a file, a run folder or a Hugging Face name
 freeze_backbone: false  # train only the head or decoder
@@ -30,12 +31,13 @@ layer_decay: 1.0  # each block learns at this multiple of the next one's rate
 # --- Budget ---
 max_epochs: auto  # auto is 100, or no limit if max_minutes is set
 iterations_per_epoch: auto  # optimiser steps; auto is one pass over the cases, from 50 to 250
-max_minutes: null  # fits the whole schedule into this much training time
+max_minutes: null  # fits the whole schedule into this much time, validation included
 patience: null  # stop after this many validations without a better score
 
 # --- Optimisation ---
 seed: 0  # decides the starting weights, the samples and the augmentation, but not the folds
-batch_size: auto  # per process and accumulation step; auto is 2, or more on a GPU if patches are small
+batch_size: auto  # per process and accumulation step; auto is 2, fitted to the budget and the device
+patch_stages: auto  # smaller patches to begin with; auto grows them to roi_size if max_minutes is short
 accumulation_steps: 1  # batches per optimiser step
 optimizer_type: auto  # adamw or muon; auto is the preset's
 learning_rate: auto  # the peak rate; auto is the preset's
@@ -45,7 +47,7 @@ max_grad_norm: 1.0  # gradients are clipped to this norm; null for no clipping
 ema_decay: 0.0  # above 0, a moving average of the weights is validated and handed back
 final_weights: last  # or best, which lets the validation cases pick and so flatters their score
 augmentation: standard  # none, light, standard or strong
-foreground_share: 0.5  # the share of patches that are centred on a structure
+foreground_share: 0.75  # the share of patches that are placed on a structure
 
 # --- Validation ---
 val_interval: auto  # in epochs; auto is each tenth of the budget
@@ -95,6 +97,7 @@ inferer:
   roi_size: "@roi_size"
   overlap: "@overlap"
   tta: "@tta"
+  stretch: 1.5
 
 network:
   _target_: medvit.engines.weights.prepare_network
@@ -103,7 +106,7 @@ network:
   pretrained: "@pretrained"
   freeze_backbone: "@freeze_backbone"
   activation_checkpointing: "@activation_checkpointing"
-loss: {_target_: medvit.engines.losses.SegmentationLoss, plan: "@plan"}
+loss: {_target_: medvit.engines.losses.SegmentationLoss, plan: "@plan", balance: 0.2}
 optimizer:
   _target_: medvit.engines.optimizers.create_optimizer
   network: "@network"
@@ -123,6 +126,7 @@ train:
     plan: "@plan"
     seed: "@seed"
     foreground: "@foreground_share"
+    jitter: 0.2
     transform: "@train::preprocessing"
   dataloader:
     _target_: medvit.engines.loader.StepLoader
@@ -131,13 +135,17 @@ train:
     batch_size: "@batch_size"
     accumulation_steps: "@accumulation_steps"
     num_workers: "@num_workers"
+    stages: "@patch_stages"
   augmentation:
     _target_: medvit.transforms.augment.Augment
     plan: "@plan"
     level: "@augmentation"
   inferer: {_target_: SimpleInferer}
   handlers:
-    - {_target_: medvit.engines.validation.Validation, validator: "@validate::evaluator", interval: "@val_interval"}
+    - _target_: medvit.engines.validation.Validation
+      validator: "@validate::evaluator"
+      interval: "@val_interval"
+      thrifty: true
     - {_target_: medvit.engines.progress.ProgressDisplay, score_name: $@validate::scorer.name}
     - _target_: medvit.reports.tensorboard.TensorBoardLog
       folder: $@experiment.folder.tensorboard
@@ -173,7 +181,12 @@ train:
 validate:
   dataset: {_target_: medvit.data.sampling.CachedVolumes, data: $@experiment.split.val, cache: "@cache", plan: "@plan"}
   # Quicker than the final inferer, and used for the curves.
-  inferer: {_target_: medvit.engines.inferers.WindowInferer, plan: "@plan", roi_size: "@roi_size", overlap: 0.25}
+  inferer:
+    _target_: medvit.engines.inferers.WindowInferer
+    plan: "@plan"
+    roi_size: "@roi_size"
+    overlap: 0.25
+    stretch: 1.5
   scorer: {_target_: medvit.engines.scorers.DiceScorer, plan: "@plan"}
   handlers: []
   evaluator:

@@ -1,0 +1,231 @@
+"""Fitting the model, the patches, the batch and the spacing to the minutes and the device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from medvit.bundle.configure import Request
+from medvit.bundle.examination import Findings, examine, replan
+from medvit.bundle.files import bundle_configs
+from medvit.bundle.settings import AUTO, TrainSettings
+from medvit.bundle.syntax import references
+from medvit.data.documents import read_yaml
+from medvit.data.plan import Plan
+from medvit.engines import growth
+from medvit.engines.runtime import choose_precision, explain_out_of_memory
+from medvit.engines.schedule import Stage
+from medvit.engines.speed import Speed, measure_speed, total_memory
+from medvit.engines.trainer import MEMORY_ADVICE
+from medvit.errors import MedvitError
+from medvit.networks.factory import create_model, find_preset, size_multiple
+from medvit.networks.grids import Size, product
+from medvit.networks.presets import USUAL_MODEL
+
+DEFAULT_EPOCHS = 100
+# Each model, and the most full-size steps of USUAL_MODEL that a budget holds where that one scores higher.
+QUICK_MODELS = {"iformer_nano": 35, "iformer_micro": 400}
+FEW_STEPS = 200
+MEMORY_SHARE = 0.5  # for what the backward pass keeps
+SCANS_PER_BUDGET = 100  # training should see as many voxels as this many scans hold
+MIN_SCAN_VOXELS = 128**3  # smaller scans keep their spacing on any budget
+
+
+@dataclass
+class Budget:
+    """What `auto` comes to for this data, device and budget.
+
+    Attributes:
+        choices: the value of each such setting.
+        reasons, warnings: sentences for the user.
+        speed: None where the run is too short to need it, or the network is the user's own.
+    """
+
+    choices: dict[str, Any]
+    reasons: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    speed: Speed | None = None
+
+
+def plan_run(request: Request[TrainSettings], processes: int = 1) -> tuple[Findings, Budget | None]:
+    """The checked data with their plan, and the budget, unless there are problems."""
+    asked = request.settings
+    if request.follows is not None and asked.plan_file is None:
+        asked = asked.model_copy(update={"plan_file": str(request.follows.configs / "plan.json")})
+    findings = examine(asked)
+    if findings.problems or findings.plan is None:
+        return findings, None
+    planner = _Planner(request, findings, processes)
+    budget = planner.decide()
+    if budget.speed and planner.timed and findings.plan.segments and asked.spacing == AUTO and not asked.plan_file:
+        affordable = planner.seconds / budget.speed.pass_seconds(MIN_SCAN_VOXELS) * MIN_SCAN_VOXELS * processes
+        fine, findings = findings.plan, replan(asked, findings, max(affordable / SCANS_PER_BUDGET, MIN_SCAN_VOXELS))
+        if findings.plan is not None and findings.plan != fine:
+            budget = _Planner(request, findings, processes, planner.speeds).decide()
+            budget.reasons.append(
+                f"spacing: {triple(findings.plan.spacing)} mm, as the budget is too short for scans "
+                f"of {triple(fine.spacing)} mm. The thinnest structure is still several voxels across."
+            )
+    if findings.plan is not None:
+        budget.reasons += _plan_reasons(findings.plan, asked)
+    return findings, budget
+
+
+def triple(values: Sequence[float]) -> str:
+    return "×".join(f"{value:.3g}" if value % 1 else f"{value:.0f}" for value in values)
+
+
+def _plan_reasons(plan: Plan, asked: TrainSettings) -> list[str]:
+    reasons = []
+    if plan.crop and asked.crop == AUTO:
+        reasons.append("crop: true, as much of each scan is air around the body, and no training label lies there.")
+    if plan.mirror_pairs:
+        names = dict(zip(plan.label_values, plan.classes, strict=True))
+        pairs = ", ".join(f"{names[left]} with {names[right]}" for left, right in plan.mirror_pairs[:3])
+        reasons.append(f"mirror_axes: a left-right mirror swaps {pairs}{' and more' * (len(plan.mirror_pairs) > 3)}.")
+    return reasons
+
+
+class _Planner:
+    def __init__(
+        self,
+        request: Request[TrainSettings],
+        findings: Findings,
+        processes: int,
+        speeds: Mapping[str, Speed] | None = None,
+    ) -> None:
+        assert findings.plan is not None and findings.split is not None
+        self.request, self.asked, self.plan = request, request.settings, findings.plan
+        self.speeds, self.seconds = dict(speeds or {}), 60 * (self.asked.max_minutes or math.inf)
+        voxels, self.on_gpu = math.prod(self.plan.roi_size), request.device.type == "cuda"
+        if self.plan.segments:
+            batch_size, self.fewest_steps = min(max(2**19 // voxels, 2), 8) if self.on_gpu else 2, 50
+        else:
+            batch_size, self.fewest_steps = min(max(2**20 // voxels, 4), 16), 10
+        self.batch_size = self._asked("batch_size", batch_size)
+        self.max_epochs = self._asked("max_epochs", None if self.asked.max_minutes else DEFAULT_EPOCHS)
+        samples = self.batch_size * self.asked.accumulation_steps * processes
+        per_epoch = min(max(math.ceil(len(findings.split.train) / samples), self.fewest_steps), 250)
+        self.per_epoch = self._asked("iterations_per_epoch", per_epoch)
+        self.steps = (self.max_epochs or math.inf) * self.per_epoch
+        self.timed = False
+
+    def _asked(self, key: str, automatic: Any) -> Any:
+        return automatic if getattr(self.asked, key) == AUTO else getattr(self.asked, key)
+
+    def decide(self) -> Budget:
+        model = self._asked("model", USUAL_MODEL)
+        choices = {"model": model, "batch_size": self.batch_size, "patch_stages": []}
+        budget = Budget(choices | {"max_epochs": self.max_epochs, "iterations_per_epoch": self.per_epoch})
+        self._check_stages()
+        if self.request.uses_preset and self.steps > FEW_STEPS and not self.request.follows:
+            budget.speed = self._speed(model)
+            # Where the steps run out before the minutes, no choice depends on a clock.
+            self.timed = self._full_steps(budget.speed) < self.steps
+            if self.timed and self.plan.segments:
+                self._choose_model(budget)
+                self._choose_stages(budget)
+            self._fit_memory(budget)
+        budget.choices["precision"] = self._precision(budget.choices["model"])
+        return budget
+
+    def _full_steps(self, speed: Speed) -> float:
+        each = growth.step_seconds(speed, self.plan.roi_size, self.batch_size, self.asked.accumulation_steps)
+        return self.seconds / each
+
+    def _choose_model(self, budget: Budget) -> None:
+        asked, steps = self.asked, self._full_steps(self.speeds[self._asked("model", USUAL_MODEL)])
+        if asked.model != AUTO or asked.model_args or asked.pretrained:
+            return
+        model = next((name for name, most in QUICK_MODELS.items() if steps < most), USUAL_MODEL)
+        budget.choices["model"], budget.speed = model, self._speed(model)
+        budget.reasons.append(
+            f"model: {model}, as the budget holds about {steps:,.0f} full steps of {USUAL_MODEL} here."
+        )
+
+    def _choose_stages(self, budget: Budget) -> None:
+        asked, model, roi_size = self.asked, budget.choices["model"], self.plan.roi_size
+        speed, stages = self.speeds[model], []
+        if asked.patch_stages != AUTO:
+            return
+        steps = self._full_steps(speed)
+        if asked.roi_size == AUTO and self._can_grow(model):
+            rungs = growth.ladder(self.plan, self._multiple(model), self._asked("batch_size", None))
+            full = Stage(roi_size, self.batch_size, 1)
+            stages = growth.fit_stages(rungs, full, speed, self.seconds, asked.accumulation_steps)
+        if stages:
+            budget.choices["patch_stages"] = [{**vars(stage), "size": list(stage.size)} for stage in stages]
+            if math.prod(roi_size) > math.prod(growth.LADDER[-1].size):
+                budget.choices["batch_size"] = self._asked("batch_size", 1)
+            sizes = ", ".join(f"{triple(stage.size)} until {stage.until:.0%}" for stage in stages)
+            budget.reasons.append(
+                f"patch_stages: {sizes}, then {triple(roi_size)}, as only about {steps:,.0f} steps of that size fit."
+            )
+        elif steps < FEW_STEPS and math.prod(roi_size) > math.prod(growth.LADDER[1].size):
+            budget.warnings.append(
+                f"Only about {steps:,.0f} steps of {triple(roi_size)} fit into max_minutes, which "
+                "may leave classes unlearnt. Give more minutes, or leave roi_size and model at auto."
+            )
+
+    def _fit_memory(self, budget: Budget) -> None:
+        asked, speed = self.asked, self.speeds[budget.choices["model"]]
+        each, memory = speed.bytes_per_voxel * math.prod(self.plan.roi_size), total_memory(self.request.device)
+        most = max(int(MEMORY_SHARE * memory / each), 1)
+        if asked.batch_size == AUTO and most < budget.choices["batch_size"] and not asked.activation_checkpointing:
+            budget.choices["batch_size"] = most
+            budget.reasons.append(f"batch_size: {most}, as a sample takes {each / 1e9:.1f} of {memory / 1e9:.0f} GB.")
+
+    def _can_grow(self, model: str) -> bool:
+        """Not with parts of the user's own between the cache and the network, which may count on `roi_size`."""
+        config, shipped = self.request.config, read_yaml(bundle_configs(self.plan.task) / "train.yaml")["train"]
+        parts = config["train"]
+        same = all(
+            isinstance(parts.get(key), dict) and parts[key].get("_target_") == shipped[key]["_target_"]
+            for key in ("dataset", "dataloader", "augmentation", "inferer")
+        )
+        same &= "roi_size" not in references(parts.get("preprocessing"))
+        return same and "patch_stages" in references(config) and not find_preset(model, self.plan.task).fixed_size
+
+    def _check_stages(self) -> None:
+        stages, model = self.asked.patch_stages, self._asked("model", USUAL_MODEL)
+        if not stages or stages == AUTO:
+            return
+        if "patch_stages" not in references(self.request.config):
+            raise MedvitError(
+                "patch_stages is set, and train::dataloader does not take it. Add stages: '@patch_stages'."
+            )
+        if self.request.uses_preset and find_preset(model, self.plan.task).fixed_size:
+            raise MedvitError(f"{model} takes only one size. Set patch_stages: [].")
+
+    def _multiple(self, model: str) -> Size:
+        preset, args = find_preset(model, self.plan.task), self.asked.model_args
+        multiple = size_multiple(model, self.plan.task, args)
+        if "patch_size" in args:
+            return multiple
+        halvings = int(math.log2(max(multiple)))
+        if preset.family == "monai":  # a list of theirs has an entry for each level
+            halvings = max([len(value) - 1 for value in args.values() if isinstance(value, list)], default=halvings)
+        return product(self.plan.strides[:halvings], 3)
+
+    def _precision(self, model: str) -> str:
+        is_ours = find_preset(model, self.plan.task).family != "monai" and self.request.uses_preset
+        # On a CPU, torch's bf16 convolutions give wrong gradients on thin grids. Only medvit's own layers avoid them.
+        best = choose_precision(AUTO, self.request.device, training=True) if self.on_gpu or is_ours else "fp32"
+        return self._asked("precision", best)
+
+    def _speed(self, model: str) -> Speed:
+        if model not in self.speeds:
+            plan, preset = self.plan, find_preset(model, self.plan.task)
+            grows = plan.segments and not preset.fixed_size
+            stages = growth.ladder(plan, self._multiple(model), None) if grows else []
+            batches = [(stage.batch_size, stage.size) for stage in stages]
+            batches += [(count, plan.roi_size) for count in (1, self.batch_size)]
+            by_voxels = {count * math.prod(size): (count, plan.in_channels, *size) for count, size in batches}
+            shapes = [by_voxels[voxels] for voxels in sorted(by_voxels)]
+            sizes = plan.in_channels, plan.num_classes, plan.roi_size, plan.strides
+            network = create_model(model, plan.task, *sizes, self.asked.model_args)
+            optimizer = self._asked("optimizer_type", preset.optimizer_type)
+            with explain_out_of_memory(MEMORY_ADVICE):
+                speed = measure_speed(network, shapes, self.request.device, self._precision(model), optimizer)
+            self.speeds[model] = speed
+        return self.speeds[model]

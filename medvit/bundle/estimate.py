@@ -1,0 +1,37 @@
+"""How long a run will take."""
+
+import math
+
+import numpy as np
+
+from medvit.bundle.experiment import Experiment
+from medvit.data.planner import kept_extent
+from medvit.engines import ranks
+from medvit.engines.growth import step_seconds
+from medvit.engines.inferers import WindowInferer
+from medvit.engines.trainer import Trainer
+
+FILE_SECONDS_PER_VOXEL = 2e-7  # to read, resample, write and compare a scan
+REPORT_SECONDS = 5
+
+
+def expected_seconds(experiment: Experiment, trainer: Trainer) -> tuple[float, float] | None:
+    """Of training, and of the final scores. None where the speed was not measured."""
+    settings, plan, speed = experiment.settings, experiment.plan, experiment.budget.speed
+    if speed is None:
+        return None
+    each = step_seconds(speed, plan.roi_size, settings.batch_size, settings.accumulation_steps)
+    steps = (settings.max_epochs or math.inf) * settings.iterations_per_epoch
+    cases = [experiment.facts[name] for name in experiment.split.val]
+    voxels = math.prod(plan.roi_size) * len(cases)
+    if plan.segments:
+        given = experiment.config["inferer"]
+        inferer = WindowInferer(plan, plan.roi_size, stretch=given.get("stretch", 0) if isinstance(given, dict) else 0)
+        voxels = 0
+        for shape in (kept_extent(case, plan.crop) / plan.spacing for case in cases):
+            window = np.array(inferer.window_for(shape.tolist(), trainer.network))
+            counts = 1 + np.ceil(np.maximum(shape - window, 0) / (window * (1 - (settings.overlap or 0))))
+            voxels += (counts * window).prod()
+    predicting = speed.prediction_seconds(voxels * 2 ** (len(plan.mirror_axes) * settings.tta)) / ranks.world_size()
+    scoring = FILE_SECONDS_PER_VOXEL * sum(math.prod(case.shape) for case in cases) + REPORT_SECONDS
+    return min(60 * (settings.max_minutes or math.inf), steps * each), predicting + scoring

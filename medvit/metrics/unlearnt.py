@@ -1,0 +1,32 @@
+"""Classes that a model has not learnt, which a mean over classes can hide."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from medvit.errors import abridge
+
+MIN_DICE = 0.1
+FEW_STEPS = 2000  # below which more training is the likeliest remedy
+
+
+def unlearnt_classes(summary: Mapping[str, Any]) -> list[str]:
+    """The labelled structures with next to no overlap, or the classes of which no case was recognised."""
+    return [
+        name
+        for name, scores in summary.get("classes", {}).items()
+        if (scores.get("recall") is not None and scores["dice"] < MIN_DICE) or scores.get("sensitivity") == 0
+    ]
+
+
+def unlearnt_warning(names: Sequence[str], segments: bool, training: Mapping[str, Any] | None) -> str:
+    """`training` is the summary's, if these are a run's own validation cases."""
+    sign = f"Dice below {MIN_DICE}" if segments else "no case recognised"
+    finer = ", or set a finer spacing if it is thin" if segments else ""
+    if training is None:
+        remedy = "If the run's own report is better, these scans or labels differ from those that it was trained on."
+    elif training["steps"] < FEW_STEPS:
+        smaller = ", and leave roi_size and patch_stages at auto" if segments else ""
+        remedy = f"Training had only {training['steps']:,} steps. Raise max_minutes or max_epochs{smaller}."
+    else:
+        remedy = f"Check the labels with medvit inspect. Then add cases of it{finer}."
+    return f"{abridge(names, 12)} {'was' if len(names) == 1 else 'were'} not learnt ({sign}). {remedy}"
