@@ -133,10 +133,12 @@ def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
 
     from medvit.bundle.settings import TEXT_KEYS
 
-    texts = (*TEXT_KEYS, "target", "versus")
+    texts: tuple[str, ...] = (*TEXT_KEYS, "target", "versus")
     for key in texts:
         if settings.get(key) is True:
             raise MedvitError(f"--{key} needs a value.")
+    words = [key for key in ("normalization", "augmentation", "mirror_axes") if settings.get(key) == "None"]
+    texts += tuple(words)  # there it is the choice `none`, and no blank
     return {
         key: DefaultParseValue(value) if isinstance(value, str) and key not in texts else value
         for key, value in settings.items()

@@ -3,9 +3,11 @@
 import os
 import sys
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from datetime import timedelta
 from typing import TypeVar
+
+from medvit.errors import MAX_LISTED
 
 Item = TypeVar("Item")
 FIRST_LINE_SECONDS, LINE_SECONDS = 3, 30
@@ -23,6 +25,13 @@ def say(message: object) -> None:
 def warn(message: object) -> None:
     if is_first():
         print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def warn_all(messages: Sequence[str]) -> None:
+    for message in messages[:MAX_LISTED]:
+        warn(message)
+    if len(messages) > MAX_LISTED:
+        warn(f"There are {len(messages) - MAX_LISTED} more warnings. summary.json and the report will have them all.")
 
 
 def progress(items: Iterable[Item], description: str, total: int) -> Generator[Item, None, None]:

@@ -1,11 +1,22 @@
 """The one exception that users are meant to read, and helpers that word it."""
 
+import errno
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
 MAX_LISTED = 40
+_REMEDIES = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+        "Free some space there, or put output_dir or cache_dir on another disk, and run the same command again.",
+    ),
+    **dict.fromkeys(
+        (errno.EACCES, errno.EPERM, errno.EROFS), "Change its permissions, or choose another output_dir or cache_dir."
+    ),
+}
 
 
 class MedvitError(ValueError):
@@ -26,6 +37,37 @@ class Interrupted(RunError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+class FileError(RunError, OSError):
+    """What the system refused, with the file and the remedy. It keeps the OSError's `errno` and `strerror`."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def file_error(error: OSError, path: object = None) -> FileError:
+    """`path` is for an error that names no file, as a full disk's does not, or only a temporary one."""
+    if isinstance(error, FileError):
+        return error
+    place = path or error.filename
+    remedy = _REMEDIES.get(error.errno or 0, "Check that path, and run the same command again.")
+    found = FileError(f"{error.strerror or error}{f': {place}' if place else ''}. {remedy}")
+    found.errno, found.strerror, found.filename = error.errno, error.strerror, place
+    return found
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """An OSError in this block concerns `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise file_error(error, path) from None
+
+
+def in_brief(error: BaseException) -> str:
+    return (" ".join(str(error).split()[:40]) or type(error).__name__)[:300].rstrip(".")
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:

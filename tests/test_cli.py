@@ -29,7 +29,8 @@ def test_training_prints_no_library_chatter(tmp_path):
     flags = [f"--{key}={value}" for key, value in synthetic.QUICK.items()]
     ended = python("-m", "medvit", "train", "--dataset_dir", data, "--output_dir", tmp_path / "run", *flags)
     assert ended.returncode == 0 and "Finished" in ended.stdout, ended.stderr
-    assert not [word for word in ("INFO", "WARNING", "logging", "Warning:") if word in ended.stdout + ended.stderr]
+    assert not [word for word in ("INFO", "WARNING", "logging") if word in ended.stdout + ended.stderr]
+    assert all(line.startswith("Warning: ") for line in ended.stderr.splitlines())
 
 
 @pytest.mark.parametrize(

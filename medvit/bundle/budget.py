@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from medvit.bundle.configure import Request
 from medvit.bundle.examination import Findings, examine, replan
 from medvit.bundle.files import bundle_configs
@@ -13,7 +15,7 @@ from medvit.bundle.syntax import references
 from medvit.data.documents import read_yaml
 from medvit.data.plan import Plan
 from medvit.engines import growth
-from medvit.engines.runtime import choose_precision, explain_out_of_memory
+from medvit.engines.runtime import blaming, choose_precision, explain_out_of_memory
 from medvit.engines.schedule import Stage
 from medvit.engines.speed import Speed, measure_speed, total_memory
 from medvit.engines.trainer import MEMORY_ADVICE
@@ -225,7 +227,8 @@ class _Planner:
             sizes = plan.in_channels, plan.num_classes, plan.roi_size, plan.strides
             network = create_model(model, plan.task, *sizes, self.asked.model_args)
             optimizer = self._asked("optimizer_type", preset.optimizer_type)
-            with explain_out_of_memory(MEMORY_ADVICE):
+            batch = torch.empty(shapes[0], device="meta")
+            with explain_out_of_memory(MEMORY_ADVICE), blaming(model, "model_args and roi_size", batch):
                 speed = measure_speed(network, shapes, self.request.device, self._precision(model), optimizer)
             self.speeds[model] = speed
         return self.speeds[model]

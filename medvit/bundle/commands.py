@@ -8,6 +8,7 @@ from typing import Any
 
 from monai.bundle import ConfigWorkflow
 
+from medvit.bundle.exits import as_mendable
 from medvit.bundle.files import EXPERIMENTS, bundle_configs
 from medvit.bundle.run_folder import RunFolder
 from medvit.bundle.workflows import open_run, open_workflow, run_workflow
@@ -21,14 +22,15 @@ Experiments = Sequence[str | PathLike]
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Raise medvit's own errors as they are, without the layers that MONAI wraps them in."""
+    """Raise what the user can mend as a MedvitError, without the layers that MONAI wraps it in."""
     try:
         yield
-    except RuntimeError as error:
+    except Exception as error:
+        found = as_mendable(error)
+        if found is None or found is error:
+            raise
         cause = root_cause(error)
-        if isinstance(cause, MedvitError | OSError):
-            raise cause from None
-        raise
+        raise found from (found.__cause__ if found is cause else cause)
 
 
 def read_experiment(name: str | PathLike) -> dict[str, Any]:

@@ -17,12 +17,12 @@ from medvit.bundle.continuation import changed_choices, choices_in
 from medvit.bundle.exits import install_hook
 from medvit.bundle.files import bundle_configs
 from medvit.bundle.run_folder import FREE_KEYS, RunFolder
-from medvit.bundle.settings import AUTO, STAGES, TEXT_KEYS, Kind, check_settings, plain
+from medvit.bundle.settings import AUTO, STAGES, TEXT_KEYS, Kind, blank_problems, check_settings, plain
 from medvit.bundle.syntax import LIVE, as_meant, literal, references
 from medvit.data.documents import read_yaml
 from medvit.engines import ranks
 from medvit.engines.runtime import choose_device, choose_precision
-from medvit.errors import MedvitError, suggest
+from medvit.errors import MedvitError, raise_problems, suggest
 
 MONAI_KEYS = ("_meta_", "imports", "finalize", "save_execute_config")
 RESOLVED = "$@experiment.settings."
@@ -61,6 +61,7 @@ def configure(bundle: str, stage: str) -> None:
     shipped = _read_stage(bundle_configs(bundle), stage)
     if stage != "train":
         _adopt_run(config, workflow.config_root_path, stage, shipped)
+    raise_problems(blank_problems(STAGES[stage], config, shipped), "the settings")
     request = _settle(workflow, config, bundle, stage, shipped)
     if stage != "train":
         return

@@ -28,7 +28,8 @@ from medvit.data.tables import read_own_table, write_table
 from medvit.engines import ranks
 from medvit.engines.checkpoints import save_tensors
 from medvit.engines.signals import stopping_at_once
-from medvit.errors import MedvitError, raise_problems
+from medvit.errors import MedvitError, naming, raise_problems
+from medvit.metrics.cautions import is_of_scores
 from medvit.metrics.headlines import HEADLINES
 
 
@@ -99,7 +100,8 @@ def _pool(root: RunFolder, folds: Sequence[RunFolder], experiment: Experiment, s
     """Score each case by the one fold that did not train on it."""
     fold_of = {name: i for i, fold in enumerate(folds) for name in read_json(fold.configs / "splits.json")["val"]}
     for fold in folds:
-        shutil.copytree(fold.eval / "predictions", staging / "predictions", dirs_exist_ok=True)
+        with naming(staging):
+            shutil.copytree(fold.eval / "predictions", staging / "predictions", dirs_exist_ok=True)
     if not experiment.plan.segments:
         rows = [row for fold in folds for row in read_own_table(fold.eval / "predictions" / "predictions.csv")]
         write_table(staging / "predictions" / "predictions.csv", sorted(rows, key=lambda row: row["case"]))
@@ -125,6 +127,8 @@ def _pool(root: RunFolder, folds: Sequence[RunFolder], experiment: Experiment, s
         settings.surface_tolerance_mm,
         choose_filter=filters,
         columns={"patient": experiment.patients, "fold": fold_of},
+        several_parts=experiment.several_parts,
+        warnings=[line for summary in summaries for line in summary.get("warnings", []) if not is_of_scores(line)],
     )
     summary = scoring.write(root.root.name, history, notes, training=training, folds=[s[key] for s in summaries])
     if scoring.filtered:

@@ -8,10 +8,19 @@ from typing import Any
 from medvit.bundle.run_folder import check_outside
 from medvit.bundle.settings import AUTO, TrainSettings
 from medvit.data.case import Manifest, Split
-from medvit.data.checks import channel_problems, label_problems, leaks, undeclared_labels, unmixed_labels
+from medvit.data.checks import (
+    channel_problems,
+    continuous_labels,
+    label_problems,
+    leaks,
+    undeclared_labels,
+    unmixed_labels,
+)
 from medvit.data.manifests import read_manifest
+from medvit.data.oddities import odd_cases
 from medvit.data.plan import Plan, load_plan
 from medvit.data.planner import Wishes, make_plan
+from medvit.data.sides import uneven_sides
 from medvit.data.splits import make_split
 from medvit.data.survey import Facts, survey
 from medvit.errors import MedvitError
@@ -34,13 +43,14 @@ class Findings:
 
 def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Findings:
     """The checks that `medvit inspect` shows and that training insists on. Later folds are checked for leaks."""
-    manifest = read_manifest(settings.path("dataset_dir"), settings.task)
+    given = load_plan(settings.plan_file) if settings.plan_file else None
+    manifest = read_manifest(settings.path("dataset_dir"), settings.task, (given and given.named_values) or None)
     if settings.ignore_label is not None:
         manifest = replace(manifest, ignore_label=settings.ignore_label)
     if settings.regions:
-        manifest = replace(manifest, regions={name: tuple(values) for name, values in settings.regions.items()})
+        regions = {name: tuple(values) for name, values in settings.regions.items()}
+        manifest = replace(manifest, regions=regions, region_values=())
     check_outside(settings.cache, settings.path("dataset_dir"), "cache_dir")
-    given = load_plan(settings.plan_file) if settings.plan_file else None
     facts, problems = survey(manifest.cases, settings.cache, settings.label_grid, manifest.ignore_label)
     channels = given.in_channels if given else len(manifest.modalities)
     problems = [*manifest.problems, *problems, *channel_problems(facts, channels)]
@@ -61,6 +71,11 @@ def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Finding
             plan = _plan(settings, manifest, split, facts)
     except MedvitError as error:
         problems.append(str(error))
+    # A continuous column is the cause of whatever else went wrong with its classes.
+    (problems if problems else warnings)[:0] = continuous_labels(manifest)
+    warnings += odd_cases(facts, manifest.label_names, None if problems else plan)
+    if split is not None and not continuous_labels(manifest):
+        warnings += uneven_sides(manifest, facts, split)
     if plan is not None and plan.crop:
         warnings += [
             f"{name}: {case.outside_body:,} labelled voxels lie in the air around the body, where nothing is learnt or "

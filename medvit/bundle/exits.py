@@ -6,28 +6,58 @@ import sys
 from types import TracebackType
 
 from medvit.bundle.arguments import under_stock_command
-from medvit.errors import MedvitError, root_cause
+from medvit.errors import MedvitError, RunError, file_error, in_brief, root_cause
+
+_BLAMED = (
+    r"Failed to instantiate component '([^']+)'|Failed to evaluate ConfigExpression:(.{1,120})"
+    r"|applying transform <([\w.]+)|applying transform (.{1,80})"
+)
+
+
+def as_mendable(error: BaseException) -> MedvitError | None:
+    """The error as a short message if the user can mend it, or None for a bug."""
+    cause = root_cause(error)
+    if isinstance(cause, MedvitError):
+        return cause
+    if isinstance(cause, OSError) and cause.strerror:
+        return file_error(cause)
+    if "Connection" in str(cause) and "gloo" in str(cause):
+        return RunError("another process of this job has ended. Run the same command again to continue.")
+    if isinstance(cause, MemoryError):
+        return RunError("Out of memory. Set a coarser spacing, or use a machine with more.")
+    part = _failed_part(error)
+    misspelt = cause is not error and isinstance(cause, TypeError) and "argument" in str(cause)
+    unresolved = isinstance(error, ValueError) and re.search(
+        "not defined in the config|circular references", str(error)
+    )
+    if part or misspelt or unresolved or isinstance(cause, ImportError):
+        where = f"{part} failed: " if part else ""
+        return _ConfigError(f"{where}{in_brief(error if unresolved else cause)}. Check what you overrode there.")
+    return None
+
+
+class _ConfigError(MedvitError):
+    """A mistake in an overridden component."""
+
+
+def _failed_part(error: BaseException | None) -> str:
+    """The innermost component, expression or transform that MONAI blames, unless that is a command's whole work."""
+    part = ""
+    while error is not None:
+        if found := re.match(_BLAMED, str(error), re.S):
+            part = next(filter(None, found.groups())).strip()
+        error = error.__cause__
+    return "" if re.search(r"run_training|job\.run|medvit\.bundle\.", part) else part
 
 
 def explain(error: BaseException) -> tuple[str, int] | None:
     """The message and exit status for an error that the user can mend, or None for a bug."""
-    cause = root_cause(error)
-    if isinstance(cause, MedvitError):
-        return f"Error: {cause}", cause.exit_status
-    if isinstance(cause, KeyboardInterrupt):
+    if isinstance(root_cause(error), KeyboardInterrupt):
         return "Interrupted. Run the same command again to continue.", 128 + signal.SIGINT
-    if isinstance(cause, OSError) and cause.strerror:
-        return f"Error: {cause.strerror}{f': {cause.filename}' if cause.filename else ''}.", 1
-    # A mistake in an overridden component.
-    if cause is not error and isinstance(cause, TypeError) and "argument" in str(cause):
-        return f"Error in the config: {cause}.", 2
-    if isinstance(cause, ImportError):
-        return f"Error in the config: {cause}", 2
-    if isinstance(error, ValueError) and re.search("is not defined in the config|circular references", str(error)):
-        return f"Error in the config: {error}", 2
-    if "Connection" in str(cause) and "gloo" in str(cause):
-        return "Error: another process of this job has ended. Run the same command again to continue.", 1
-    return None
+    found = as_mendable(error)
+    if found is None:
+        return None
+    return f"Error{' in the config' * isinstance(found, _ConfigError)}: {found}", found.exit_status
 
 
 def install_hook() -> None:

@@ -17,7 +17,7 @@ from medvit.bundle.files import bundle_configs
 from medvit.bundle.run_folder import MACHINE_KEYS, RunFolder, check_outside
 from medvit.bundle.settings import AUTO, TrainSettings, plain
 from medvit.bundle.syntax import differences, literal, with_dependencies
-from medvit.console import say, warn
+from medvit.console import say, warn_all
 from medvit.data.cache import Cache
 from medvit.data.case import Case
 from medvit.data.documents import read_yaml
@@ -28,7 +28,7 @@ from medvit.data.survey import digest
 from medvit.engines import ranks
 from medvit.engines.runtime import seed_all
 from medvit.engines.signals import stopping_at_once
-from medvit.errors import MAX_LISTED, MedvitError, raise_problems
+from medvit.errors import MedvitError, raise_problems
 from medvit.networks.factory import find_preset
 
 
@@ -47,8 +47,8 @@ class Experiment:
         with stopping_at_once():
             findings, budget = ranks.on_first(lambda: plan_run(request, ranks.world_size()))
         raise_problems(findings.problems, asked.dataset_dir)
-        for warning in findings.warnings[:MAX_LISTED]:
-            warn(warning)
+        warn_all(findings.warnings)
+        self.warnings = list(findings.warnings)
         assert findings.split is not None and findings.plan is not None and budget is not None
         self.manifest, self.facts, self.split, self.plan = (
             findings.manifest,
@@ -95,6 +95,12 @@ class Experiment:
     def validation_cases(self) -> list[Case]:
         return [self.cases[name] for name in self.split.val]
 
+    @property
+    def several_parts(self) -> set[int]:
+        """The mask values of which some case has more than one part."""
+        names = (*self.split.train, *self.split.val)
+        return {value for name in names for value, count in self.facts[name].parts.items() if count > 1}
+
     def check_folder(self) -> None:
         self.folder.check_continues(self.config, self.plan, self.split, self.fingerprint, ranks.world_size())
 
@@ -109,6 +115,8 @@ class Experiment:
                     say(f"Prepared {built} of {len(cases)} cases in {self.settings.cache}.")
                 if ranks.rank() > 0:
                     cache.build()  # nothing is missing, unless this machine has a disk of its own
+            warn_all(losses := cache.losses())
+            self.warnings += losses
         return cache
 
 

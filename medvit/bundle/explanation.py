@@ -114,7 +114,13 @@ def explain(run: Path, image: Path, settings: Mapping[str, Any]) -> Path:
         if not restored.any():
             warn(f"{title} is zero everywhere: nothing in this scan speaks for it.")
         affine = probe.data["geometry"].affine
-        write_volume(output / f"{case.id}_{kind}.nii.gz", from_ras(restored, affine)[0], affine, scan.oriented)
+        write_volume(
+            output / f"{case.id}_{kind}.nii.gz",
+            from_ras(restored, affine)[0],
+            affine,
+            scan.oriented,
+            probe.data["geometry"].forms,
+        )
         view = View(f"{case.id}: {title}", scan.data[0], scan.spacing, heat=restored[0], oriented=scan.oriented)
         save_figure(planes_figure(view, []), output / f"{case.id}_{kind}.png")
     save_figure(spectra_figure(curves), output / f"{case.id}_spectra.png")

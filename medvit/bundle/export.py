@@ -18,7 +18,7 @@ from medvit.bundle.syntax import texts, write_config
 from medvit.bundle.workflows import open_run
 from medvit.console import say
 from medvit.data.documents import read_yaml
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, naming
 
 # Only what is listed leaves the run. Its splits, scores, checkpoints and provenance name cases and paths.
 COPIED = (
@@ -39,7 +39,7 @@ def export(run: Path, output_dir: Path) -> Path:
     if missing := [name for name in COPIED if not (source.root / name).is_file()]:
         raise MedvitError(f"{run} has no {missing[0]}. Run its training command again to finish it.")
     plan, configs = source.plan, {stage: _shareable(source, stage) for stage in ("inference", "evaluate")}
-    with plain_errors(), _staged(output) as bundle:
+    with plain_errors(), naming(output), _staged(output) as bundle:
         for name in COPIED:
             (bundle.root / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.root / name, bundle.root / name)

@@ -40,10 +40,14 @@ def inspect_data(experiments: Experiments, settings: Mapping[str, Any]) -> None:
         folder = Path(asked.output_dir or tempfile.mkdtemp(prefix="medvit-inspect-"))
         cases = findings.manifest.cases
         shown = [cases[i] for i in np.unique(np.linspace(0, len(cases) - 1, SHEET_CASES).astype(int))]
+        odd = [case for case in cases if any(line.startswith(f"{case.id}: ") for line in findings.warnings)]
+        shown = list(dict.fromkeys([*odd[: SHEET_CASES // 2], *shown]))[:SHEET_CASES]
         views = [view_of(case, plan, asked.label_grid) for case in shown]
         save_figure(contact_sheet(views, plan.classes[1:] if plan.segments else []), folder / "contact_sheet.png")
         write_json(folder / "plan.json", plan.model_dump(mode="json"))
-        say(f"\nNo problems found. See {folder / 'contact_sheet.png'} and {folder / 'plan.json'}.")
+        count = len(findings.warnings)
+        verdict = f"It can be trained, but read the {count} warning(s) above." if count else "No problems found."
+        say(f"\n{verdict} See {folder / 'contact_sheet.png'} and {folder / 'plan.json'}.")
     else:
         listed = "".join(f"\n  - {problem}" for problem in findings.problems)
         raise MedvitError(f"{len(findings.problems)} problem(s) in {asked.dataset_dir}:{listed}")

@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from medvit.atomic import write_text
 from medvit.bundle.configure import Request
 from medvit.bundle.run_folder import RunFolder, check_outside
 from medvit.bundle.settings import InferenceSettings
 from medvit.console import say
 from medvit.data.case import Case
+from medvit.data.documents import read_text
 from medvit.data.inputs import find_images
 from medvit.data.layouts import TABLE_SUFFIXES
 from medvit.data.manifests import read_manifest
@@ -76,6 +78,15 @@ class Prediction:
     def run(self, predictor: Predictor) -> Path:
         ranks.on_first(lambda: self.check_output(predictor))
         predictor.run()
+        ranks.on_first(lambda: self._keep_warnings(predictor))
         raise_failures(predictor)
         say(f"Predicted {len(predictor.dataset)} scan(s) into {self.settings.output_dir}.")
         return self.settings.path("output_dir")
+
+    def _keep_warnings(self, predictor: Predictor) -> None:
+        """They scroll out of a terminal. A folder may be filled by several commands, so earlier ones stay."""
+        path = self.settings.path("output_dir") / "warnings.txt"
+        if predictor.warnings:
+            lines = [*(read_text(path).splitlines() if path.exists() else ()), *predictor.warnings]
+            write_text(path, "".join(f"{line}\n" for line in dict.fromkeys(lines)))
+            say(f"There were {len(predictor.warnings)} warning(s). They are in {path}.")

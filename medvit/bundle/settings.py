@@ -1,6 +1,7 @@
 """The type and range of every setting. Their defaults and meanings are in the bundles' YAML files."""
 
 import itertools
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
 from medvit.data.files import exists
+from medvit.data.masks import LABEL_GRIDS
 from medvit.data.plan import Normalization, Size, Spacing
 from medvit.errors import MedvitError, raise_problems, suggest
 from medvit.networks.presets import PRESETS, TASKS
@@ -135,7 +137,7 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False, protected_namespaces
     precision: Annotated[str, _choice(AUTO, "fp32", "bf16", "fp16")]
     tta: bool
     overlap: Share | None = None
-    label_grid: Annotated[str, _choice("strict", "resample")] = "strict"
+    label_grid: Annotated[str, _choice(*LABEL_GRIDS)] = "strict"
 
     def path(self, key: str) -> Path:
         if getattr(self, key) is None:
@@ -233,6 +235,18 @@ def check_settings(kind: type[Kind], values: Mapping[str, Any], problems: list[s
         ]
     raise_problems(problems, "the settings")
     return settings
+
+
+def blank_problems(kind: type[Settings], config: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """A sentence for each setting that is null, where that has no meaning."""
+    return [
+        f"{key} is blank. Give it a value, or leave it out for its default, {json.dumps(defaults[key])}."
+        for key, field in kind.model_fields.items()
+        if key in defaults
+        and config.get(key, "") is None
+        and defaults[key] not in ({}, [])
+        and _null not in field.metadata
+    ]
 
 
 def plain(settings: Settings) -> dict[str, Any]:

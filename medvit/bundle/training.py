@@ -1,7 +1,8 @@
 """The `run` step of train.yaml: train, save the bundle, and score it as a user would use it."""
 
+import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,12 @@ from medvit.bundle.scoring import Scoring
 from medvit.bundle.settings import AUTO
 from medvit.bundle.workflows import open_run
 from medvit.bundle.writing import inference_config, update_inference, write_run
-from medvit.console import clock, say, warn
+from medvit.console import clock, say, warn_all
 from medvit.data.documents import read_json
 from medvit.engines import ranks
 from medvit.engines.checkpoints import Checkpointer, save_tensors
 from medvit.engines.signals import stopping_at_once
-from medvit.engines.trainer import Trainer
+from medvit.engines.trainer import READ_EVERY, Trainer
 from medvit.metrics.headlines import HEADLINES
 from medvit.reports.tensorboard import log_final_scores
 
@@ -42,9 +43,8 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
         checkpointer.train()
         ranks.on_first(lambda: save_tensors(trainer.weights.final_weights(), folder.weights))
         with staged_eval(folder) as staging:
-            if experiment.split.val:
-                _predict_validation(experiment, staging)
-            ranks.on_first(lambda: _score(experiment, trainer, staging))
+            said = _predict_validation(experiment, staging) if experiment.split.val else []
+            ranks.on_first(lambda: _score(experiment, trainer, staging, said))
     say(f"Finished. {describe_result(folder)}")
     return folder.root
 
@@ -58,8 +58,7 @@ def _announce(experiment: Experiment, trainer: Trainer) -> None:
     )
     for reason in experiment.budget.reasons:
         say(f"  {reason}")
-    for warning in experiment.budget.warnings:
-        warn(warning)
+    warn_all(experiment.budget.warnings)
     if expected := expected_seconds(experiment, trainer):
         training, scoring = map(clock, expected)
         say(f"Expect the run to take about {clock(sum(expected))}: {training} to train and {scoring} to score.")
@@ -79,15 +78,18 @@ def staged_eval(folder: RunFolder) -> Iterator[Path]:
     ranks.on_first(lambda: staging.rename(folder.eval))
 
 
-def _predict_validation(experiment: Experiment, staging: Path) -> None:
+def _predict_validation(experiment: Experiment, staging: Path) -> list[str]:
+    """Returns the warnings."""
     settings = {"output_dir": staging / "predictions", "device": str(experiment.request.device)}
     workflow = open_run(experiment.folder, **settings, **{"dataset::data": unlabelled(experiment.validation_cases)})
     predictor = workflow.parser.get_parsed_content("evaluator")
+    predictor.known = set(experiment.warnings)
     predictor.run()
     raise_failures(predictor)
+    return predictor.warnings
 
 
-def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
+def _score(experiment: Experiment, trainer: Trainer, staging: Path, said: Sequence[str]) -> None:
     settings, tally, keeper = experiment.settings, trainer.tally, trainer.weights
     notes = [] if experiment.split.val else ["Every case was used for training. Score a test set with medvit evaluate."]
     weights = "last"
@@ -96,9 +98,12 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
         notes.append("The validation cases picked this checkpoint, so their score is optimistic.")
     if tally.stopped_early:
         notes.append(f"The validation cases stopped training early, at step {tally.steps}.")
+    alarms = []
     if tally.skipped_steps:
-        notes.append(f"{tally.skipped_steps} of {tally.steps} steps were skipped, as their gradient was not finite.")
-        warn(notes[-1])
+        alarms.append(f"{tally.skipped_steps} of {tally.steps} steps were skipped, as their gradient was not finite.")
+    if tally.steps > 2 * READ_EVERY and (tally.loss or 0) > 2 * abs(tally.first_loss or math.inf):
+        alarms.append(f"The loss rose from {tally.first_loss:.3g} to {tally.loss:.3g}. Lower learning_rate.")
+    warn_all(alarms)
     training: dict[str, Any] = {
         "model": experiment.model_name,
         "parameters": sum(parameter.numel() for parameter in trainer.network.parameters()),
@@ -121,6 +126,8 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path) -> None:
         settings.surface_tolerance_mm,
         choose_filter=settings.largest_component == AUTO,
         columns={"patient": experiment.patients},
+        several_parts=experiment.several_parts,
+        warnings=[*alarms, *experiment.budget.warnings, *experiment.warnings, *said],
     )
     rows, scores = scoring.score()
     history = list(tally.history)

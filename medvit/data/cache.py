@@ -44,6 +44,15 @@ class Cache:
         # Copy-on-write leaves the file as safe as read-only would, and torch takes no read-only array.
         return np.load(self._path(name, part), mmap_mode="c")
 
+    def losses(self) -> list[str]:
+        """A sentence for each structure of which a built entry lacks a whole part."""
+        return [
+            f"{name}: {count} part(s) of the mask value {value} vanish at the plan's spacing. Set a finer spacing."
+            for name in self.cases
+            if self._path(name, "lost").exists()
+            for value, count in self.load(name, "lost").tolist()
+        ]
+
     def _path(self, name: str, part: str) -> Path:
         return self.folder / f"{self.keys[name]}.{part}.npy"
 
@@ -61,6 +70,8 @@ class Cache:
         if "label" in data:
             label = np.asarray(data["label"]).astype(np.int8 if data["label"].max() < 128 else np.int16)
             parts |= {"label": label, "spots": _foreground_spots(label[0])}
+        if data.get("lost"):
+            parts = {"lost": np.array(list(data["lost"].items())), **parts}
         for part, array in parts.items():
             with atomic_path(self._path(name, part)) as partial:
                 np.save(partial, np.ascontiguousarray(array))

@@ -17,6 +17,7 @@ class Case:
         class_name: the label of a classification case.
         split: `train`, `val` or `test`, where the user's manifest says so.
         row: the array's name and the index in it, for a case inside an `.npz`.
+        segments: the mask value of each segment's name, in lower case, for a mask that names its segments.
     """
 
     id: str
@@ -27,6 +28,7 @@ class Case:
     fold: int | None = None
     split: str | None = None
     row: tuple[str, int] | None = None
+    segments: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Manifest:
         folds: the manifest's own folds, if it lists any.
         problems: one sentence for each case that had to be left out. Training refuses a manifest that has any.
         warnings: one sentence for each thing that the user may have meant to count, and that does not.
+        region_values: the mask value that is written for each region, where the manifest says.
     """
 
     source: Path
@@ -63,6 +66,7 @@ class Manifest:
     folds: tuple[Split, ...] = ()
     problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    region_values: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,12 +78,16 @@ class Volume:
         affine: from voxel indices to RAS millimetres.
         oriented: whether the file says where left and right are.
         warnings: what was odd about the file, each a sentence that names it.
+        forms: a NIfTI header's fields for its qform and sform, which results repeat.
+        step: the scale factor of integers that were stored with one, or 0.
     """
 
     data: np.ndarray
     affine: np.ndarray
     oriented: bool = True
     warnings: tuple[str, ...] = ()
+    forms: Mapping[str, np.ndarray] | None = None
+    step: float = 0.0
 
     @property
     def spacing(self) -> tuple[float, ...]:

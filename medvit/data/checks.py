@@ -1,5 +1,6 @@
 """What is wrong with a surveyed data set as a whole, each fault as a sentence."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +8,9 @@ from medvit.data.case import Case, Manifest, Split
 from medvit.data.plan import Plan
 from medvit.data.survey import Facts
 from medvit.errors import abridge
+
+MAX_GRADES = 6
+_MEASUREMENT = re.compile(r"[<>]?(-?\d+(?:[.,]\d+)?) ?[^\d]{0,6}")  # 61, 61.5, 061Y, 72 kg
 
 
 def channel_problems(facts: Mapping[str, Facts], expected: int | None = None) -> list[str]:
@@ -71,3 +75,21 @@ def label_problems(cases: Sequence[Case], facts: Mapping[str, Facts], plan: Plan
             names = abridge([label for label in known if label is not None], 20)
             problems.append(f"{case.id}: has the label {abridge(unknown)}, and the model's are {names}.")
     return problems
+
+
+def continuous_labels(manifest: Manifest) -> list[str]:
+    """A warning if the classes look like measurements: numbers that are fractional, or many and seldom repeated."""
+    counts = Counter(case.class_name for case in manifest.cases if case.class_name)
+    numbers = [float(found[1].replace(",", ".")) for name in counts if (found := _MEASUREMENT.fullmatch(name))]
+    if manifest.label_names or len(numbers) < 0.9 * len(counts) or len(numbers) <= MAX_GRADES:
+        return []
+    coded = sorted(numbers) in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
+    if coded and counts.total() >= 5 * len(counts):
+        return []
+    if len(counts) <= 2 * MAX_GRADES and counts.total() >= 3 * len(counts):
+        return []
+    return [
+        f"The label column of {manifest.source} looks continuous: {len(counts)} different numbers, from "
+        f"{min(numbers):g} to {max(numbers):g}, in {counts.total()} cases. That is a regression problem, and "
+        "classification takes each number for an unrelated class. Group the values into a few classes."
+    ]

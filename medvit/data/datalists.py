@@ -61,7 +61,7 @@ def read_datalist(path: Path) -> Manifest:
         listing = list_pairs(path, path.parent, len(modalities) or None)
     if listing is None:
         raise MedvitError(f'{path} has no "training" list, and no imagesTr and labelsTr folders stand beside it.')
-    labels = _labels(path, description.get("labels") or {})
+    labels = _labels(path, description.get("labels") or {}, description.get("regions_class_order"))
     if listing.task == "classification":
         names = {str(value): name for value, name in labels["label_names"].items()}
         listing.cases = [replace(c, class_name=names.get(str(c.class_name), c.class_name)) for c in listing.cases]
@@ -69,7 +69,7 @@ def read_datalist(path: Path) -> Manifest:
     return _with_folds(listing.manifest(modalities=modalities, **labels))
 
 
-def _labels(path: Path, labels: Any) -> dict[str, Any]:
+def _labels(path: Path, labels: Any, order: Any = None) -> dict[str, Any]:
     """The manifest's fields for {"1": "liver"} as in the Decathlon, or {"liver": 1, "both": [1, 2]} as in nnU-Net."""
     if isinstance(labels, list):
         labels = dict(enumerate(labels))
@@ -86,13 +86,16 @@ def _labels(path: Path, labels: Any) -> dict[str, Any]:
     if len(ignored) > 1:
         raise MedvitError(f"{path}: the ignore label must be one value, not {abridge(ignored)}.")
     named = [(name, values) for name, values in named if name.lower() != "ignore"]
-    regions = {}
+    regions, written = {}, tuple(_integer(path, "regions_class_order", value) for value in _as_list(order or []))
     if any(len(values) > 1 for _, values in named):
-        regions = {name: values for name, values in sorted(named, key=lambda pair: -len(pair[1])) if any(values)}
+        # With an order, the regions are painted as they are listed.
+        listed = named if written else sorted(named, key=lambda pair: -len(pair[1]))
+        regions = {name: values for name, values in listed if any(values)}
     return {
         "label_names": dict(sorted((values[0], name) for name, values in named if len(values) == 1)),
         "label_values": tuple(sorted({value for _, values in named for value in values})),
         "regions": regions,
+        "region_values": written if regions else (),
         "ignore_label": ignored[0] if ignored else None,
     }
 

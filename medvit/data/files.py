@@ -11,6 +11,7 @@ PAIR_SUFFIXES = {".hdr": ".img", ".hdr.gz": ".img.gz"}
 NIBABEL_SUFFIXES = (".nii", ".nii.gz", ".mgz", ".mgh", *PAIR_SUFFIXES, *PAIR_SUFFIXES.values())
 ITK_SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+SEGMENTS_SUFFIXES = (".seg.nrrd", ".seg.nhdr")
 FORMATS = "NIfTI, MGZ, NRRD, MetaImage or a DICOM folder"
 
 IMAGE_FOLDERS = ("imagestr", "images")
@@ -24,9 +25,15 @@ def volume_suffix(name: str) -> str:
     return next((end for end in (*NIBABEL_SUFFIXES, *ITK_SUFFIXES) if lower.endswith(end)), "")
 
 
+def has_segments(path: Path) -> bool:
+    """Whether it is named as 3D Slicer's segmentations are."""
+    return path.name.lower().endswith(SEGMENTS_SUFFIXES)
+
+
 def case_id(path: Path) -> str:
     """The name of a file without its extension, or of a DICOM folder."""
     suffix = volume_suffix(path.name) or (path.suffix if path.suffix.lower() in DICOM_SUFFIXES else "")
+    suffix = f".seg{suffix}" if has_segments(path) else suffix
     name = path.name[: len(path.name) - len(suffix)].encode(errors="surrogateescape").decode(errors="replace")
     # macOS and Linux spell the same accent with different code points.
     return unicodedata.normalize("NFC", name)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 from medvit.data.case import Case
@@ -14,6 +15,7 @@ from medvit.data.files import (
     entries,
     existing,
     find_scans,
+    has_segments,
     locate,
     only_data_set,
     subfolder,
@@ -87,7 +89,7 @@ def _group_channels(scans: list[Path], channels: int) -> list[Case]:
     """Join x_0000 and x_0001 into one case, unless the numbers run past the channels and so count cases."""
     groups: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
     cases = []
-    for path in scans:
+    for path in filterfalse(has_segments, scans):
         stem, number = split_channel(path)
         if number is None:
             cases.append(case_of([path]))

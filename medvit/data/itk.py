@@ -16,13 +16,6 @@ LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # The C libraries below ITK keep their parsing and error state in globals.
 _LOCK = threading.Lock()
 _MAX_HEADER_BYTES = 2**20
-_MM_PER_UNIT = {
-    **dict.fromkeys(("", "mm", "millimeter", "millimetre"), 1.0),
-    **dict.fromkeys(("m", "meter", "metre"), 1000.0),
-    **dict.fromkeys(("cm", "centimeter", "centimetre"), 10.0),
-    **dict.fromkeys(("um", "\u00b5m", "\u03bcm", "micron", "micrometer", "micrometre"), 1e-3),
-    **dict.fromkeys(("nm", "nanometer", "nanometre"), 1e-6),
-}
 
 
 def read_header(path: Path, image_io: str) -> Any:
@@ -64,19 +57,13 @@ def affine_of(reader: Any) -> np.ndarray:
 def read_itk(path: Path, dtype: type | None) -> Volume:
     reader = read_header(path, "NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
     check_shape(path, reader.GetSize())
-    header, affine, warnings = _header_text(path), affine_of(reader), []
-    oriented = re.search(r"^(space *:|(TransformMatrix|Orientation|Rotation) *=)", header, re.M)
-    units = re.search(r"^space ?units *: (.*)", header, re.M)
-    for axis, unit in enumerate(re.findall(r'"([^"]*)"', units[1])[:3] if units else ()):
-        if (mm := _MM_PER_UNIT.get(unit.lower().removesuffix("s"))) is None:
-            warnings.append(f"{path} has the unknown space unit {unit!r}; it is taken for millimetres.")
-        affine[axis] *= mm or 1.0
-    return Volume(read_voxels(reader, dtype), affine, bool(oriented), tuple(dict.fromkeys(warnings)))
+    oriented = re.search(r"^(space *:|(TransformMatrix|Orientation|Rotation) *=)", header_text(path), re.M | re.I)
+    return Volume(read_voxels(reader, dtype), affine_of(reader), bool(oriented))
 
 
 def itk_files(path: Path) -> list[Path]:
     """The file, and the raw data that its header points to."""
-    field = re.search(r"^(?:data ?file *:|ElementDataFile *=) *(.*?)\s*$", text := _header_text(path), re.M)
+    field = re.search(r"^(?:data ?file *:|ElementDataFile *=) *(.*?)\s*$", text := header_text(path), re.M)
     if field is None or field[1].upper() == "LOCAL":
         return [path]
     if field[1].startswith("LIST"):
@@ -88,7 +75,7 @@ def itk_files(path: Path) -> list[Path]:
     return [path, *(path.parent / name for name in names)]
 
 
-def _header_text(path: Path) -> str:
+def header_text(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(_MAX_HEADER_BYTES)
     if start.startswith(b"NRRD"):

@@ -3,10 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 from medvit.data.case import Case, Manifest
-from medvit.data.files import IMAGE_FOLDERS, LABEL_FOLDERS, case_id, entries, find_scans, subfolder
+from medvit.data.files import IMAGE_FOLDERS, LABEL_FOLDERS, case_id, entries, find_scans, has_segments, subfolder
 from medvit.data.grids import check_shape
 from medvit.data.listing import MAX_SUGGESTIONS, SPLIT_NAMES, Listing, cell_text, check_count, split_channel, task_of
 from medvit.data.npz import array_shapes, open_array
@@ -22,6 +23,8 @@ _MASK_NAME = re.compile(r"(label|mask|seg|segmentation|annotation|gt|ground.?tru
 def list_pairs(source: Path, folder: Path, channels: int | None = None) -> Listing | None:
     """The cases in a folder's images and labels, if it has both. Those in imagesTs and labelsTs are for testing."""
     images, labels = subfolder(folder, IMAGE_FOLDERS), subfolder(folder, LABEL_FOLDERS[:-1])
+    if not labels and any(map(has_segments, entries(images or folder))):
+        images = labels = images or folder
     if not images or not labels:
         return None
     listing = Listing(source, "segmentation")
@@ -34,10 +37,10 @@ def list_pairs(source: Path, folder: Path, channels: int | None = None) -> Listi
 
 def _pair(listing: Listing, images: Path, labels: Path, channels: int | None, split: str | None) -> None:
     masks: dict[Path, list[Path]] = defaultdict(list)
-    for path in find_scans(labels):
+    for path in filter(lambda path: labels != images or has_segments(path), find_scans(labels)):
         masks[path.relative_to(labels).parent / case_id(path)].append(path)
     scans: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
-    for path in find_scans(images):
+    for path in filterfalse(has_segments, find_scans(images)):
         inside, (stem, channel) = path.relative_to(images).parent, split_channel(path)
         # case_0001 is a case if a label has that name, and otherwise a channel of `case`.
         if channel is not None and inside / case_id(path) not in masks and (channels or inside / stem in masks):

@@ -1,7 +1,7 @@
 """Recognising a data set's layout."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from medvit.data.datalists import read_datalist
 from medvit.data.files import entries, existing, only_data_set, with_suffix
 from medvit.data.layouts import TABLE_SUFFIXES, list_pairs, read_archive, read_case_table, read_class_folders
 from medvit.data.listing import PATIENT_COLUMN
+from medvit.data.segments import number_segments
 from medvit.data.tables import MissingColumns, find_columns
 from medvit.errors import MedvitError, abridge, check_choice
 from medvit.networks.presets import TASKS
@@ -23,12 +24,15 @@ _LAYOUTS = (
 )
 
 
-def read_manifest(path: Path, task: str | None = None) -> Manifest:
-    """The labelled cases in a folder or manifest file. Where there are masks and classes, masks are the default."""
+def read_manifest(path: Path, task: str | None = None, label_names: Mapping[int, str] | None = None) -> Manifest:
+    """The labelled cases in a folder or manifest file. Where there are masks and classes, masks are the default.
+
+    `label_names` are a model's. Named segments get its values.
+    """
     if task is not None:
         check_choice("task", task, TASKS)
     path = existing(path)
-    manifest = _choose(path, task)
+    manifest = number_segments(_choose(path, task), label_names)
     if path.is_dir() or path.name == "dataset.json":
         unused = _unused_tables(path if path.is_dir() else path.parent, manifest)
         manifest = replace(manifest, warnings=(*manifest.warnings, *unused))

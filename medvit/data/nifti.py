@@ -14,6 +14,10 @@ from medvit.errors import MedvitError
 
 _CHUNK_VOXELS = 2**20
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns.
+_FORM_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z", "pixdim"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
+)
 
 
 def read_nifti(path: Path, dtype: type | None) -> Volume:
@@ -37,7 +41,10 @@ def read_nifti(path: Path, dtype: type | None) -> Volume:
             values = np.frombuffer(content, proxy.dtype)
             chunk[:] = values * np.float64(proxy.slope) + proxy.inter if scaled else values
         file.read(_CHUNK_VOXELS)
-    return Volume(np.moveaxis(flat.reshape(shape, order="F"), -1, 0), affine, oriented, warnings)
+    has_forms = oriented and isinstance(image.header, nibabel.Nifti1Header) and is_invertible(image.affine)
+    forms = {key: np.array(image.header[key]) for key in _FORM_FIELDS} if has_forms else None
+    step = abs(float(proxy.slope)) if scaled and proxy.dtype.kind != "f" else 0.0
+    return Volume(np.moveaxis(flat.reshape(shape, order="F"), -1, 0), affine, oriented, warnings, forms, step)
 
 
 def nifti_files(path: Path) -> list[Path]:
@@ -64,6 +71,9 @@ def _geometry(path: Path, image: Any) -> tuple[np.ndarray, bool, tuple[str, ...]
             affine = qform
             warnings.append(f"{path} has an unusable sform; its qform is used.")
         elif not same_places(qform, affine, image.shape[:3]):
-            warnings.append(f"{path} has a qform and an sform that disagree; the sform is used.")
+            warnings.append(
+                f"{path} has a qform and an sform that disagree; the sform is used, and results keep both. Viewers "
+                "differ in which they show."
+            )
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     return affine, bool(header["sform_code"] or header["qform_code"]), tuple(warnings)

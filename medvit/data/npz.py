@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, naming
 
 MAX_ARRAY_BYTES = 32 * 2**30
 
@@ -48,8 +48,9 @@ def _unpack(path: Path, name: str, version: tuple[int, int]) -> np.ndarray:
             raise MedvitError(f"{path}: {name} holds Python objects. Save it as an array of numbers.")
         if max(math.prod(shape) * dtype.itemsize, archive.getinfo(f"{name}.npy").file_size) > MAX_ARRAY_BYTES:
             raise MedvitError(f"{path}: {name} is larger than {MAX_ARRAY_BYTES >> 30} GiB, the limit for one array.")
-        shutil.copyfileobj(member, unpacked)
-        unpacked.flush()
+        with naming(f"{tempfile.gettempdir()} (TMPDIR), unpacking {path}"):
+            shutil.copyfileobj(member, unpacked)
+            unpacked.flush()
         return np.memmap(unpacked, dtype=dtype, mode="r", shape=shape, order="F" if fortran else "C")
 
 

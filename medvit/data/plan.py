@@ -1,5 +1,6 @@
 """The plan: how scans are prepared for the network, and what its outputs mean. Saved as `plan.json`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_valid
 from medvit.data.documents import read_json
 from medvit.errors import MedvitError, describe_invalid
 
-FORMAT_VERSION = 2  # adds crop and mirror_pairs, whose defaults are what format 1 meant
+FORMAT_VERSION = 2  # the defaults of the keys that it adds are what format 1 meant
 MAX_ROI_VOXELS = 512**3
 
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -47,6 +48,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         oriented: whether the training files say where left and right are.
         crop: whether a scan is cut to the box around the body. All outside it is background.
         mirror_pairs: mask values that change places when a scan is mirrored left to right.
+        region_values: the mask value that is painted for each region, if the data set names them.
+        seen_extent: the smallest and the largest field of view among the training scans, in mm.
     """
 
     format_version: int = FORMAT_VERSION
@@ -63,8 +66,9 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     seen_spacing: tuple[Spacing, Spacing]
     oriented: bool = True
     crop: bool = False
-    spacing_tolerance: float = Field(1.0, ge=1, le=2)
     mirror_pairs: list[tuple[int, int]] = []
+    region_values: list[int] = []
+    seen_extent: tuple[Spacing, Spacing] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Plan":
@@ -81,17 +85,40 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
             raise ValueError("clip must give the lower bound first")
         if any(channel.normalization == "ct" and channel.clip is None for channel in self.channels):
             raise ValueError("a channel with normalization ct needs clip, mean and std")
-        for (name, values), own in zip(self.regions.items(), self._own_values(), strict=True):
-            if not set(values) <= set(self.label_values[1:]):
-                raise ValueError(f"regions: {name} lists {values}, and the masks hold {self.label_values[1:]}")
-            if not own:
-                raise ValueError(f"regions: later regions cover all of {name}. List them from the outermost inwards")
+        self._check_regions()
         paired = [value for pair in self.mirror_pairs for value in pair]
         if len(set(paired)) < len(paired) or not set(paired) <= set(listed[1:]) or (paired and self.regions):
             raise ValueError("mirror_pairs needs different values of label_values other than 0, and no regions")
         if self.crop and not self.segments:
             raise ValueError("crop is for segmentation only")
         return self
+
+    def _check_regions(self) -> None:
+        regions = list(self.regions.items())
+        if self.region_values and len(self.region_values) != len(regions):
+            raise ValueError(f"regions_class_order has {len(self.region_values)} values for {len(regions)} regions")
+        for i, (name, values) in enumerate(regions):
+            if not set(values) <= set(self.label_values[1:]):
+                raise ValueError(f"regions: {name} lists {values}, and the masks hold {self.label_values[1:]}")
+            if self.region_values and self.region_values[i] not in values:
+                raise ValueError(
+                    f"regions_class_order gives {name} the value {self.region_values[i]}, not one of {values}"
+                )
+            if any(set(values) <= set(later) for _, later in regions[i + 1 :]):
+                raise ValueError(f"regions: later regions cover all of {name}. List them from the outermost inwards")
+
+    @property
+    def paints_regions(self) -> bool:
+        """Whether painting each region over the earlier ones gives a mask. It cannot, unasked, where two cross."""
+        pairs = itertools.combinations(map(set, self.regions.values()), 2)
+        nested = all(b <= a or not a & b for a, b in pairs)
+        return nested or bool(self.region_values) or self.format_version == 1
+
+    @property
+    def named_values(self) -> dict[int, str]:
+        """The mask values that have a name of the user's."""
+        pairs = zip(self.label_values, self.classes, strict=False)
+        return {value: name for value, name in pairs if value and name != f"label {value}"}
 
     @property
     def segments(self) -> bool:
@@ -121,7 +148,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     @property
     def region_classes(self) -> list[int]:
         """The class that is painted for each region, in turn."""
-        return [self.label_values.index(own[0]) for own in self._own_values()]
+        own = [(own or values)[0] for own, values in zip(self._own_values(), self.regions.values(), strict=True)]
+        return [self.label_values.index(value) for value in self.region_values or own]
 
     @property
     def mirrored_classes(self) -> list[int]:
@@ -139,12 +167,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     def preprocessing_key(self) -> object:
         """The parts that decide a preprocessed volume. Plans that agree on them share a cache."""
         channels = [(c.normalization, c.clip, c.mean, c.std) for c in self.channels]
-        grid = (
-            (self.label_values, self.ignore_label, self.crop, self.spacing_tolerance)
-            if self.segments
-            else self.roi_size
-        )
-        return self.spacing, channels, grid
+        grid = (self.label_values, self.ignore_label, self.crop) if self.segments else self.roi_size
+        return self.spacing, channels, grid, self.format_version
 
 
 def load_plan(path: Path | str) -> Plan:

@@ -77,6 +77,7 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
                 "channels": _channels(cases, manifest, wishes.normalization),
                 "seen_spacing": (spacings.min(0).tolist(), spacings.max(0).tolist()),
                 "oriented": all(case.oriented for case in cases),
+                "seen_extent": (extents.min(0).tolist(), extents.max(0).tolist()),
                 "crop": crop,
                 "mirror_pairs": pairs if 0 in mirror_axes else [],
                 **labels,
@@ -90,6 +91,8 @@ def _mask_labels(manifest: Manifest, facts: Mapping[str, Facts], training: Seque
     if not {value for case in training for value in case.centres} - {manifest.ignore_label}:
         raise MedvitError(f"Every training mask in {manifest.source} is empty. There is nothing to learn.")
     found = {value for case in facts.values() for value in case.voxels}
+    if manifest.region_values:  # a data set may declare a value that no mask happens to hold
+        found |= {value for members in manifest.regions.values() for value in members}
     values = [0, *sorted(found - {0, manifest.ignore_label})]
     names = [manifest.label_names.get(value, f"label {value}" if value else "background") for value in values]
     counts = Counter(names)
@@ -97,6 +100,7 @@ def _mask_labels(manifest: Manifest, facts: Mapping[str, Facts], training: Seque
         "classes": [n if counts[n] == 1 else f"{n} {value}" for n, value in zip(names, values, strict=True)],
         "label_values": values,
         "regions": {name: list(members) for name, members in manifest.regions.items()},
+        "region_values": list(manifest.region_values),
         "ignore_label": manifest.ignore_label,
     }
 

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, ValidationError
-from scipy import ndimage
 
 from medvit.atomic import write_text
-from medvit.data.body import bounding_box, box_shape, find_body
+from medvit.data.body import box_shape, find_body
 from medvit.data.case import Case
 from medvit.data.masks import read_mask
 from medvit.data.orientation import to_ras
+from medvit.data.padding import fill_padding
 from medvit.data.parallel import map_cases
+from medvit.data.parts import are_lesions, label_parts, structures
 from medvit.data.volumes import read_image, source_files
 from medvit.errors import MedvitError
 
-SURVEY_VERSION = 3
+SURVEY_VERSION = 4
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -39,6 +40,7 @@ class Facts(BaseModel, frozen=True):
         body: the size in voxels of the box around the body.
         outside_body: how many labelled voxels that box leaves out.
         thickness_mm: of each mask value, as the side of a cube with the same ratio of volume to surface.
+        parts: how many connected parts each mask value has.
     """
 
     image_digest: str
@@ -55,6 +57,7 @@ class Facts(BaseModel, frozen=True):
     body: tuple[int, ...] = ()
     outside_body: int = 0
     thickness_mm: dict[int, float] = {}
+    parts: dict[int, int] = {}
 
 
 def digest(*parts: object) -> str:
@@ -69,6 +72,11 @@ def intensity_range(channel: np.ndarray) -> tuple[float, float, float]:
     return low, median, high
 
 
+def fill_all_padding(image: np.ndarray) -> None:
+    for channel in image:
+        fill_padding(channel, _thin(channel))
+
+
 def _thin(values: np.ndarray) -> np.ndarray:
     """A regular subsample."""
     step = max(int((values.size / MAX_SAMPLED_VOXELS) ** (1 / values.ndim)), 1)
@@ -81,8 +89,10 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
     warnings, inside, mask_digest, thumbnail = stored.warnings, None, "", []
     voxels: dict[int, int] = {}
     centres: dict[int, tuple[float, ...]] = {}
+    image_digest = digest(image.data.shape, *image.data)
+    fill_all_padding(image.data)
     ranges = [intensity_range(channel) for channel in image.data]
-    body, thickness_mm = find_body(image.data, image.spacing, ranges), {}
+    body, thickness_mm, parts = find_body(image.data, image.spacing, ranges), {}, {}
     if case.mask is not None:
         mask = to_ras(read_mask(case, stored, label_grid))
         labels = np.ascontiguousarray(mask.data[0])
@@ -90,12 +100,14 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         warnings, mask_digest = warnings + mask.warnings, digest(labels)
         if set(centres) - {ignore_label}:
             inside = (labels != 0) & (labels != (ignore_label or 0))
-            thickness_mm = _thickness(labels, sorted(set(centres) - {ignore_label or 0}), image.spacing)
+        for value, _, structure in structures(labels, sorted(set(centres) - {ignore_label or 0})):
+            thickness_mm[value] = _thickness_mm(structure, image.spacing)
+            parts[value] = int(are_lesions(label_parts(structure)[1]).sum())
     else:
         thumbnail = _thumbnail(image.data)
     levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
     return Facts(
-        image_digest=digest(image.data.shape, *image.data),
+        image_digest=image_digest,
         mask_digest=mask_digest,
         shape=image.data.shape[1:],
         spacing=tuple(round(mm, 5) for mm in image.spacing),
@@ -109,6 +121,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         body=box_shape(body),
         outside_body=0 if inside is None else int(np.count_nonzero(inside) - np.count_nonzero(inside[body])),
         thickness_mm=thickness_mm,
+        parts=parts,
     )
 
 
@@ -130,18 +143,10 @@ def _measure_labels(labels: np.ndarray, path: Path) -> tuple[dict[int, int], dic
     return voxels, dict(zip(values.tolist(), map(tuple, np.transpose(means).tolist()), strict=True))
 
 
-def _thickness(labels: np.ndarray, values: Sequence[int], spacing: Sequence[float]) -> dict[int, float]:
-    labels = labels[bounding_box(labels != 0)]
-    ordinals = np.zeros(labels.shape, np.int16)
-    for plane, target in zip(labels, ordinals, strict=True):
-        found = np.searchsorted(values, plane).clip(max=len(values) - 1)
-        target[...] = np.where(np.take(values, found) == plane, found + 1, 0)
-    thickness = {}
-    for value, box in zip(values, ndimage.find_objects(ordinals), strict=True):
-        mask = np.pad(labels[box] == value, 1)
-        faces = sum(np.count_nonzero(np.diff(mask, axis=axis)) / mm for axis, mm in enumerate(spacing))
-        thickness[value] = round(float(6 * np.count_nonzero(mask) / faces), 3)
-    return thickness
+def _thickness_mm(mask: np.ndarray, spacing: Sequence[float]) -> float:
+    mask = np.pad(mask, 1)
+    faces = sum(np.count_nonzero(np.diff(mask, axis=axis)) / mm for axis, mm in enumerate(spacing))
+    return round(float(6 * np.count_nonzero(mask) / faces), 3)
 
 
 def _thumbnail(data: np.ndarray) -> list[float]:
@@ -163,7 +168,7 @@ def survey(
             return f"{case.id}: {error}"
         # ctime moves even where a copy has kept the size and the modification time.
         stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-        key = digest(SURVEY_VERSION, stamps, case.row, case.mask is None, label_grid, ignore_label)
+        key = digest(SURVEY_VERSION, stamps, case.row, case.mask is None, case.segments, label_grid, ignore_label)
         path = cache_dir / "survey" / f"{key}.json"
         with suppress(FileNotFoundError, ValidationError):
             return Facts.model_validate_json(path.read_bytes())

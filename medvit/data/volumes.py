@@ -1,5 +1,6 @@
 """Reading a case's image from any supported format, and writing NIfTI."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from medvit.data.grids import check_shape, grid_difference, is_invertible, reord
 from medvit.data.itk import itk_files, read_itk
 from medvit.data.nifti import nifti_files, read_nifti
 from medvit.data.npz import open_array
+from medvit.data.nrrd_files import read_nrrd
 from medvit.errors import MedvitError
 
 
@@ -43,7 +45,7 @@ def read_image(case: Case) -> Volume:
         data[index] = channel.data[0]
         warnings += channel.warnings
         first = replace(first, data=data[:1])  # Frees the first file's own copy.
-    return Volume(data, first.affine, first.oriented, tuple(warnings))
+    return Volume(data, first.affine, first.oriented, tuple(warnings), first.forms)
 
 
 def read_file(path: Path, dtype: type | None = None) -> Volume:
@@ -58,7 +60,7 @@ def read_file(path: Path, dtype: type | None = None) -> Volume:
         elif suffix in NIBABEL_SUFFIXES:
             volume = read_nifti(path, dtype)
         elif suffix in ITK_SUFFIXES:
-            volume = read_itk(path, dtype)
+            volume = read_nrrd(path, dtype) if suffix in (".nrrd", ".nhdr") else read_itk(path, dtype)
         else:
             raise MedvitError(f"{path} is not in a format that medvit reads: {FORMATS}.")
     except MedvitError:
@@ -78,17 +80,29 @@ def source_files(case: Case) -> list[Path]:
     return [file for path in (*case.images, case.mask) if path for file in _files_of(path)]
 
 
-def write_volume(path: Path, data: np.ndarray, affine: np.ndarray, oriented: bool = True) -> None:
+def write_volume(
+    path: Path,
+    data: np.ndarray,
+    affine: np.ndarray,
+    oriented: bool = True,
+    forms: Mapping[str, np.ndarray] | None = None,
+) -> None:
     """Write (x, y, z) or (channels, x, y, z) as NIfTI in millimetres. One channel makes a 3D file.
 
-    Without an orientation only the spacing is written, so that each reader guesses as it does for the scan.
+    Without an orientation only the spacing is written, so that each reader guesses as it does for the scan. With a
+    scan's `forms`, both its transforms are written, so that each reader prefers the one that it does for the scan.
     """
     if data.ndim == 4:
         data = data[0] if len(data) == 1 else np.moveaxis(data, 0, -1)
     if data.dtype in (np.bool_, np.float16):  # NIfTI has neither.
         data = data.astype(np.uint8 if data.dtype == np.bool_ else np.float32)
+    if forms is not None:
+        image = nibabel.Nifti1Image(data, None, dtype=data.dtype)
+        for key, value in forms.items():
+            image.header[key] = value
+        image.header["pixdim"][4:], image.header["xyzt_units"] = 1, int(forms["xyzt_units"]) % 8  # no time axis
     # A MetaImage can give an origin without directions. ITK then takes the axes for LPS, and the origin must stay.
-    if oriented or ((np.diag(affine)[:2] < 0).all() and affine[:3, 3].any()):
+    elif oriented or ((np.diag(affine)[:2] < 0).all() and affine[:3, 3].any()):
         image = nibabel.Nifti1Image(data, affine, dtype=data.dtype)
         # Readers differ in which of the two they prefer.
         image.set_qform(affine, code="scanner")
@@ -96,7 +110,8 @@ def write_volume(path: Path, data: np.ndarray, affine: np.ndarray, oriented: boo
     else:
         image = nibabel.Nifti1Image(data, None, dtype=data.dtype)
         image.header.set_zooms([*np.linalg.norm(affine[:3, :3], axis=0), 1][: data.ndim])
-    image.header.set_xyzt_units("mm")
+    if image.header["xyzt_units"] not in (1, 3):  # metres and microns
+        image.header.set_xyzt_units("mm")
     with atomic_path(path) as partial:
         nibabel.save(image, partial)
 

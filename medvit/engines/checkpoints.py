@@ -12,8 +12,9 @@ import torch
 from medvit.atomic import atomic_path
 from medvit.console import say, warn
 from medvit.engines import ranks
+from medvit.engines.divergence import Diverged
 from medvit.engines.signals import interrupted, on_stop_signal
-from medvit.engines.trainer import BETWEEN_STEPS, Diverged, Trainer, TrainingEvents
+from medvit.engines.trainer import BETWEEN_STEPS, Trainer, TrainingEvents
 from medvit.errors import MedvitError, RunError
 
 FORMAT_VERSION = 1
@@ -101,6 +102,8 @@ class Checkpointer:
             with on_stop_signal(lambda number: setattr(self.trainer, "stop_signal", number)):
                 self.trainer.run()
         except Diverged as error:
+            if not error.weights_are_good:
+                raise
             self.save()
             raise Diverged(f"{error} The last good weights are in {self.folder}.") from None
 

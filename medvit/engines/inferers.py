@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from medvit.console import warn
 from medvit.data.plan import Plan
-from medvit.engines.runtime import autocast
+from medvit.engines.runtime import autocast, blaming
 from medvit.networks.ensemble import Ensemble, FlipAverage
 from medvit.networks.segmenter import Segmenter, has_wide_head
 from medvit.transforms.resample import ROWS
@@ -215,7 +215,7 @@ def logits_in_slabs(
         slabs = (inferer(whole.to(device), network)[0] for whole in [image])
     while True:
         # Autocast must end before each yield, or it would cover the caller's work too.
-        with autocast(device, precision):
+        with blaming("Prediction", "inferer, network_def and roi_size", image), autocast(device, precision):
             slab = next(slabs, None)
         if slab is None:
             return

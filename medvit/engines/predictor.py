@@ -22,6 +22,7 @@ from medvit.engines.runtime import explain_out_of_memory, keep_freed_memory
 from medvit.engines.trainer import silence_exception_log
 from medvit.errors import MedvitError, root_cause
 from medvit.metrics.classification import case_rows
+from medvit.transforms.postprocess import describe_removed
 
 
 class Scans:
@@ -43,6 +44,8 @@ class Predictor(SupervisedEvaluator):
 
     Attributes:
         failures: after a run, a sentence for each scan that failed on any rank.
+        warnings: likewise, for each thing that was odd. Those in `known` are not said again.
+        removed_ml: likewise, by case id, what `largest_component` took from each class.
     """
 
     def __init__(
@@ -63,16 +66,21 @@ class Predictor(SupervisedEvaluator):
         self._register_handlers(handlers)
         self.writers = [handler for handler in handlers if isinstance(handler, MaskWriter | TableWriter)]
         self.failures: list[str] = []
+        self.warnings: list[str] = []
+        self.known: set[str] = set()
+        self.removed_ml: dict[str, dict[str, float]] = {}
         self._unsaid: list[str] = []  # only the first rank prints
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        self.failures, self._unsaid = [], []
+        self.failures, self.warnings, self._unsaid, self.removed_ml = [], [], [], {}
         if self.state.device.type == "cpu":
             keep_freed_memory()
         if self.state.epoch_length:
             with showing(self, "Predicting"):
                 super().run(global_epoch)
         self.failures = [failure for part in ranks.gather(self.failures) for failure in part]
+        self.warnings = [warning for part in ranks.gather(self.warnings) for warning in part]
+        self.removed_ml = dict(sorted(item for part in ranks.gather(self.removed_ml) for item in part.items()))
         for warning in itertools.chain(*ranks.gather(self._unsaid)):
             warn(warning)
         for writer in self.writers:
@@ -85,17 +93,25 @@ class Predictor(SupervisedEvaluator):
             with explain_out_of_memory("Turn save_probabilities off, or set device: cpu."), self.mode(self.network):
                 data = self.dataset[index]
                 for warning in data.get("warnings", ()):
-                    (self._unsaid.append if ranks.rank() else warn)(warning)
+                    self._warn(warning)
                 self.state.output = self.postprocessing({**data, "pred": self._predict(data["image"][None])})
+                if removed_ml := self.state.output.get("removed_ml"):
+                    self.removed_ml[data["case"].id] = removed_ml
+                    self._warn(describe_removed(data["case"].id, removed_ml))
         except (RuntimeError, MedvitError) as error:
             cause, item = root_cause(error), self.dataset.data[index]
-            if not isinstance(cause, MedvitError):
+            if not isinstance(cause, MedvitError) or isinstance(cause, OSError):
                 raise
             self.failures.append(f"{item.id}: {cause}" if isinstance(item, Case) else str(cause))
             return {}
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
+
+    def _warn(self, warning: str) -> None:
+        if not any(line.endswith(warning) for line in self.known):
+            self.warnings.append(warning)
+            (self._unsaid.append if ranks.rank() else warn)(warning)
 
     def _predict(self, image: Tensor) -> Tensor | Iterator[Tensor]:
         slabs = map(_finite, logits_in_slabs(self.inferer, image, self.network, self.state.device, self.precision))
@@ -123,7 +139,7 @@ class MaskWriter:
     def _write(self, output: dict[str, Any]) -> None:
         if output:
             (path,), geometry = self.paths([output["case"]]), output["geometry"]
-            place = geometry.affine, geometry.oriented
+            place = geometry.affine, geometry.oriented, geometry.forms
             write_volume(path, output["pred"], *place)
             if "probabilities" not in output:
                 (self.folder / "probabilities" / path.name).unlink(missing_ok=True)  # they were an older mask's

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from medvit.errors import MedvitError, RunError, root_cause
+from medvit.errors import MedvitError, RunError, in_brief, root_cause
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -74,7 +74,23 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
         yield
     except (RuntimeError, MemoryError) as error:
         cause = root_cause(error)
-        # The CPU allocator raises a plain RuntimeError.
-        if isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(cause):
+        if _is_out_of_memory(cause):
             raise RunError(f"Out of memory. {advice}") from None
         raise
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def blaming(part: str, keys: str, batch: torch.Tensor) -> Iterator[None]:
+    """What a replaceable part of the config raises on a batch becomes a message that names the keys to check."""
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
+        if isinstance(error, MedvitError) or _is_out_of_memory(error) or "gloo" in str(error):
+            raise
+        shape = "×".join(map(str, batch.shape))
+        raise MedvitError(f"{part} failed on a batch of {shape}: {in_brief(error)}. Check {keys}.") from error

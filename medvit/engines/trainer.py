@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from medvit.engines import ranks
+from medvit.engines.divergence import Diverged, diverged, has_exploded, trial_loss
 from medvit.engines.loader import StepLoader
 from medvit.engines.losses import SegmentationLoss
-from medvit.engines.runtime import autocast, explain_out_of_memory, keep_freed_memory, seed_all
+from medvit.engines.runtime import autocast, blaming, explain_out_of_memory, keep_freed_memory, seed_all
 from medvit.engines.schedule import Schedule
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import RunError, abridge
@@ -58,6 +59,7 @@ class Tally:
     stopped_early: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
     validation_cases: int = 0  # how many each validation scores, once that has been fitted to the budget
+    first_loss: float | None = None
 
     def entry(self, score: float | None, cases: int) -> dict[str, Any]:
         """For the history: the present step, with its score on so many cases."""
@@ -138,6 +140,7 @@ class Trainer(SupervisedTrainer):
         # On the device: the sum of the losses since the last look, their count, and skipped steps in a row.
         self._recent = torch.zeros(3, device=device)
         self._unread = 0
+        self._first: tuple[Tensor, Tensor, Tensor] | None = None  # this start's first image, label and loss
         self._mark = self._asked = 0.0
         self.add_event_handler(Events.GET_BATCH_STARTED, self._before_batch)
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
@@ -180,6 +183,11 @@ class Trainer(SupervisedTrainer):
             with explain_out_of_memory(MEMORY_ADVICE):
                 super().run()
         except RuntimeError as error:
+            if "shared memory" in str(error) or "/torch_" in str(error):
+                raise RunError(
+                    "The loader processes ran out of shared memory. Set num_workers: 0, or give a container more with "
+                    "--shm-size."
+                ) from None
             if "DataLoader worker" not in str(error) or "Caught" in str(error):
                 raise
             raise RunError(
@@ -247,6 +255,7 @@ class Trainer(SupervisedTrainer):
                 # The weight is NaN where the loss is not finite, so the gradient tells every rank.
                 weight = output["loss"].detach() * 0 + 1 / parts
                 self.grad_scaler.scale(output["loss"] * weight).backward()
+            self._first = self._first or (image, label, output["loss"].detach())
             total += output["loss"].detach() / parts
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         output.update({key: output[key].detach() for key in output.keys() & {"pred"}}, loss=total)
@@ -256,16 +265,19 @@ class Trainer(SupervisedTrainer):
 
     def _forward_to_loss(self, output: _Output, image: Tensor, label: Tensor) -> None:
         head = self._head
-        with autocast(self.state.device, self.precision):
+        keys = "network_def, model_args, roi_size, precision" + " and compile" * self.compile
+        with blaming("The network", keys, image), autocast(self.state.device, self.precision):
             result = self.inferer(image, self._forward) if head is None else self._forward(image, head=False)
         output.clear()
         output.update(image=image, label=label)
         output.logits = lambda: result.float() if head is None else head(result.float().movedim(1, -1)).movedim(-1, 1)
         if head is None or self._needs_logits:
-            output["pred"] = output.logits()
+            with blaming("The network", "that network_def returns one tensor", image):
+                output["pred"] = output.logits()
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         arguments = (output["pred"], label) if "pred" in output else (result, label, head)
-        output["loss"] = self.loss_function(*arguments).mean()
+        with blaming("The loss", "loss, and that network_def returns one tensor with a channel for each class", label):
+            output["loss"] = self.loss_function(*arguments).mean()
 
     def _step(self, loss: Tensor, statistics: Tensor | None) -> None:
         """Update the weights unless the gradient is not finite. Ranks share the gradient, so they agree."""
@@ -295,6 +307,23 @@ class Trainer(SupervisedTrainer):
         self._mark = now
         if self.tally.steps % READ_EVERY == 0 or self.done:
             self.read_loss()
+        if self.done:
+            self.check_weights()
+
+    def check_weights(self) -> bool:
+        """Raises if they no longer work on the first batch. False if that batch cannot tell."""
+        if self._first is None or ranks.highest(float(not self._first[2].isfinite()))[0]:
+            return False
+        (image, label, _), head = self._first, self._head
+
+        def loss_of() -> Tensor:
+            with autocast(self.state.device, self.precision):
+                result = self.inferer(image, self.network) if head is None else self.network(image, head=False)
+            return self.loss_function(result.float(), label, *([] if head is None else [head])).mean()
+
+        if has_exploded(loss := trial_loss(self.network, loss_of), self.tally.first_loss):
+            raise diverged(self.tally.steps, loss)
+        return True
 
     def read_loss(self) -> None:
         """Bring the tally up to date with the device. All ranks must call this together."""
@@ -303,15 +332,24 @@ class Trainer(SupervisedTrainer):
         total, count, skips_in_a_row = self._recent.tolist()
         self.tally.skipped_steps += self._unread - int(count)
         self._recent[:2], self._unread = 0, 0
+        if self.tally.first_loss is None and self._first is not None:
+            self.tally.first_loss = ranks.highest(float(self._first[2].nan_to_num(0, 0, 0)))[0]
         if count:
             self.tally.loss = sum(ranks.gather(total / count)) / ranks.world_size()
             self.fire_event(TrainingEvents.LOSS_READ)
-        if skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            if has_exploded(self.tally.loss, self.tally.first_loss):
+                raise diverged(self.tally.steps, self.tally.loss)
+        weights_are_good = skips_in_a_row > 0 and self.check_weights()
+        if skips_in_a_row >= MAX_SKIPS_IN_A_ROW or (
+            self.done and skips_in_a_row == self.tally.steps and self.precision != "fp16"
+        ):
             cases = sorted({case for batch in ranks.gather(self.state.batch["case"]) for case in batch})
-            raise Diverged(
+            error = Diverged(
                 f"The loss was not finite for {int(skips_in_a_row)} steps in a row, last on the cases "
                 f"{abridge(cases, 16)}. Lower learning_rate or set precision: fp32, with a new output_dir."
             )
+            error.weights_are_good = weights_are_good
+            raise error
 
     def _catch_up(self, engine: Any) -> None:
         if self.tally.validation_owed:
@@ -345,7 +383,3 @@ class Trainer(SupervisedTrainer):
         self.tally = Tally(**state["tally"])
         self._recent.copy_(torch.tensor(state["unread_losses"][ranks.rank()]))
         self._unread = state["unread_steps"]
-
-
-class Diverged(RunError):
-    """The loss stays non-finite. The weights are still those of the last good step."""

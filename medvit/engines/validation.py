@@ -138,6 +138,7 @@ class Validation:
         if not self._is_due(trainer):
             return
         trainer.read_loss()
+        trainer.check_weights()  # a checkpoint follows
         tally = trainer.tally
         with trainer.paused("validation_seconds"), trainer.weights.averaged():
             ranks.copy_buffers_from_first(trainer.network)

@@ -7,7 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from medvit.errors import MedvitError, abridge, check_choice
-from medvit.metrics.intervals import Row, Statistic, bootstrap, defined, ratio, units_of
+from medvit.metrics.intervals import (
+    Interval,
+    Row,
+    Statistic,
+    auc_interval,
+    bootstrap,
+    defined,
+    mean_interval,
+    ratio,
+    share_interval,
+    spanning,
+    units_of,
+)
 
 PROBABILITY = "prob_"
 CALIBRATION_BINS = 10
@@ -120,6 +132,33 @@ def headline(rows: Sequence[Row]) -> tuple[Statistic, list[Hashable]]:
     return lambda weights: scorer.overall(scorer.class_auc(weights)), units_of(rows)
 
 
+def _least_intervals(scorer: _Scorer, units: Sequence[Hashable]) -> list[Interval]:
+    """What the counts alone allow, for `SCORES` and each class's AUC. Faultless cases blind a bootstrap."""
+    overall, per_class = scorer.scores(scorer.everyone)
+    own, rest = (
+        [
+            len({unit for unit, label in zip(units, scorer.truth, strict=True) if (label == i) == side})
+            for i in range(scorer.count)
+        ]
+        for side in (True, False)
+    )
+    found = {
+        "auc": list(map(auc_interval, per_class["auc"], own, rest)),
+        "sensitivity": list(map(share_interval, per_class["sensitivity"], own)),
+        "specificity": list(map(share_interval, per_class["specificity"], rest)),
+    }
+    # F1 is 2J / (1 + J), where J is the share of hits among the cases that are, or are taken for, the class.
+    matrix = scorer.confusion(scorer.everyone) * len(set(units)) / len(units)
+    shares = map(
+        share_interval, per_class["f1"] / (2 - per_class["f1"]), matrix.sum(0) + matrix.sum(1) - matrix.diagonal()
+    )
+    found["f1"] = [share and [2 * j / (1 + j) for j in share] for share in shares]
+    least = {key: each[1] if scorer.count == 2 else mean_interval(per_class[key], each) for key, each in found.items()}
+    least["balanced_accuracy"] = mean_interval(per_class["sensitivity"], found["sensitivity"])
+    least["accuracy"] = share_interval(overall["accuracy"], len(set(units)))
+    return [*map(least.get, SCORES), *found["auc"]]
+
+
 def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     """Scores, intervals and counts of labelled `case_rows`, ready for JSON."""
     truth, probabilities, names = from_rows(rows)
@@ -131,6 +170,9 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
 
     intervals = bootstrap(statistics, units_of(rows))
     per_class = scorer.scores(scorer.everyone)[1]
+    floors = _least_intervals(scorer, units_of(rows))
+    if len(set(units_of(rows))) > 1:
+        intervals = [spanning(drawn, least) for drawn, least in zip(intervals, floors, strict=True)]
     classes = {
         name: {
             "cases": int((truth == i).sum()),

@@ -1,4 +1,4 @@
-"""Seeded 95% percentile bootstrap intervals.
+"""95% intervals: a seeded percentile bootstrap, widened where there are too few cases for one.
 
 A resample is a vector of weights, how often each case was drawn, so a statistic can sort its cases once.
 """
@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import optimize, stats
 
 RESAMPLES = 1000
 MIN_DEFINED = 200  # of the resamples; fewer say too little about the tails
 SEED = 0
+FEW_UNITS = 30  # below which a bootstrap is much too narrow
+Z = 1.959964
 
 Row = Mapping[str, Any]
 Interval = list[float] | None
@@ -58,6 +61,55 @@ def bootstrap(statistics: Callable[[np.ndarray], ArrayLike], units: Sequence[Has
     width = np.size(statistics(np.ones(len(units))))
     draws = np.reshape([statistics(weights) for weights in resamples(units)], (-1, width))
     return [percentile_interval(column) for column in draws.T]
+
+
+def spanning(*intervals: Interval) -> Interval:
+    """The narrowest interval that holds all that are defined."""
+    found = [interval for interval in intervals if interval is not None]
+    return [float(min(low for low, _ in found)), float(max(high for _, high in found))] if found else None
+
+
+def for_few(interval: Interval, estimate: float, units: int, bounds: tuple[float, float] = (0, 1)) -> Interval:
+    """A bootstrap interval of a mean, widened to Student's. Equal values say only that most others are like them."""
+    if interval is None or units >= FEW_UNITS:
+        return interval
+    if units < 2:
+        return None
+    reach = (interval[1] - interval[0]) / (2 * Z) * math.sqrt(units / (units - 1)) * stats.t.ppf(0.975, units - 1)
+    wider = [estimate - reach, estimate + reach]
+    if reach < 1e-9:
+        unseen = 1 - 0.025 ** (1 / units)
+        wider = [estimate + unseen * (bound - estimate) for bound in bounds]
+    return spanning(interval, np.clip(wider, *bounds).tolist())
+
+
+def share_interval(share: float, count: float) -> Interval:
+    """Wilson's."""
+    if not (count and math.isfinite(share)):
+        return None
+    middle, reach = share + Z**2 / (2 * count), Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
+    return np.clip(np.array([middle - reach, middle + reach]) / (1 + Z**2 / count), 0, 1).tolist()
+
+
+def auc_interval(auc: float, positives: int, negatives: int) -> Interval:
+    """Newcombe's (2006, method 5): every AUC whose own variance would explain the one found. It never has no width."""
+    if not math.isfinite(auc):
+        return None
+
+    def excess(true: float) -> float:
+        ties = ((positives + negatives) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+        return abs(auc - true) - Z * math.sqrt(true * (1 - true) * (1 + ties) / (positives * negatives))
+
+    inner = min(max(auc, 1e-9), 1 - 1e-9)
+    return [end if auc == end else float(optimize.brentq(excess, inner, end)) for end in (0.0, 1.0)]
+
+
+def mean_interval(estimates: Sequence[float] | np.ndarray, intervals: Sequence[Interval]) -> Interval:
+    """Of the mean of independent estimates, from their own intervals (Zou and Donner 2008)."""
+    if None in intervals:
+        return None
+    below, above = np.sqrt(np.square(np.array(intervals).T - estimates).sum(1)) / len(intervals)
+    return np.clip([np.mean(estimates) - below, np.mean(estimates) + above], 0, 1).tolist()
 
 
 def paired_difference(

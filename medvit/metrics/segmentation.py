@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from medvit.data.body import bounding_box
+from medvit.data.parts import are_lesions, label_parts
 from medvit.errors import MedvitError, abridge
-from medvit.metrics.intervals import Row, Statistic, bootstrap, defined, ratio, units_of
+from medvit.metrics.intervals import Row, Statistic, bootstrap, defined, for_few, ratio, units_of
 
 MEASURES = ("dice", "hd95_mm", "surface_dice", "precision", "recall", "truth_ml", "predicted_ml")
+COUNTS = ("lesions", "missed_lesions")
 ROUNDING_MM = 1e-4  # a float32 affine turns 1 mm into 1.0000001, which must still be within a tolerance of 1
 
 
@@ -52,6 +54,8 @@ def score_case(
         hd95_mm, surface_dice = None, overlap
         if in_prediction and in_truth:
             hd95_mm, surface_dice = _surface_scores(predicted, true, spacing, tolerance_mm)
+        parts, sizes = label_parts(true)
+        lesions, touched = are_lesions(sizes), np.bincount(parts[predicted], minlength=len(sizes) + 1)[1:] > 0
         rows.append(
             {
                 "case": case,
@@ -63,6 +67,8 @@ def score_case(
                 "recall": defined(ratio(in_both, in_truth)),
                 "truth_ml": in_truth * voxel_ml,
                 "predicted_ml": in_prediction * voxel_ml,
+                "lesions": int(lesions.sum()),
+                "missed_lesions": int((lesions & ~touched).sum()),
             }
         )
     return rows
@@ -96,11 +102,11 @@ class ScoreTable:
         self.cases = sorted(by_case)
         self.classes = list(dict.fromkeys(str(row["class"]) for row in rows))
         self.units = units_of([by_case[case] for case in self.cases])
-        self.values = {key: np.full((len(self.cases), len(self.classes)), np.nan) for key in MEASURES}
+        self.values = {key: np.full((len(self.cases), len(self.classes)), np.nan) for key in (*MEASURES, *COUNTS)}
         case_index, class_index = ({name: i for i, name in enumerate(names)} for names in (self.cases, self.classes))
         for row in rows:
-            for key in MEASURES:
-                if row[key] not in (None, ""):
+            for key in self.values:
+                if row.get(key) not in (None, ""):
                     self.values[key][case_index[str(row["case"])], class_index[str(row["class"])]] = float(row[key])
 
     def class_dice(self, weights: np.ndarray) -> np.ndarray:
@@ -131,10 +137,18 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     false_positive = scored & np.isnan(table.values["recall"])
     missed = scored & np.isnan(table.values["precision"])
     overall, *intervals = bootstrap(lambda weights: [table.mean_dice(weights), *table.class_dice(weights)], table.units)
+    everyone, counts = np.ones(len(table.cases)), {key: np.nan_to_num(table.values[key]) for key in COUNTS}
+    units = [
+        len({unit for unit, has in zip(table.units, column, strict=True) if has})
+        for column in (scored.any(1), *scored.T)
+    ]
+    overall = for_few(overall, table.mean_dice(everyone), units[0])
+    intervals = list(map(for_few, intervals, table.class_dice(everyone), units[1:]))
     classes, notes = {}, []
     for i, name in enumerate(table.classes):
         classes[name] = {
-            **{key: defined(_mean(values[:, i])) for key, values in table.values.items()},
+            **{key: defined(_mean(table.values[key][:, i])) for key in MEASURES},
+            **{key: int(values[:, i].sum()) for key, values in counts.items()},
             "dice_interval": intervals[i],
             "scored_cases": int(scored[:, i].sum()),
             "empty_cases": int((~scored[:, i]).sum()),
@@ -149,12 +163,18 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
                     f"{name} was {what} in {len(found)} of {len(table.cases)} cases ({abridge(found)}). "
                     "Each counts as Dice 0 and has no HD95."
                 )
+        if found := [table.cases[case] for case in np.flatnonzero(counts["missed_lesions"][:, i] * ~missed[:, i])]:
+            notes.append(
+                f"{classes[name]['missed_lesions']} of the {classes[name]['lesions']} separate parts of {name} were "
+                f"missed, some in cases where others were found ({abridge(found)})."
+            )
     return {
-        "mean_dice": defined(table.mean_dice(np.ones(len(table.cases)))),
+        "mean_dice": defined(table.mean_dice(everyone)),
         "mean_dice_interval": overall,
         "cases": len(table.cases),
         "false_positive_cases": int(false_positive.any(1).sum()),
         "missed_cases": int(missed.any(1).sum()),
+        **{key: int(values.sum()) for key, values in counts.items()},
         "classes": classes,
         "notes": notes,
     }

@@ -52,7 +52,7 @@ def _quick_iformer(stem_widths: list[int], widths: list[int], heads: list[int], 
         "layer_scale": None,
         "position": "none",
     }
-    head_args = {**_SMALL_FINDINGS, "segmentation": {"decoder_width": decoder_width}}
+    head_args: dict[str, Any] = {**_SMALL_FINDINGS, "segmentation": {"decoder_width": decoder_width}}
     return Preset("iformer", args, 1e-2, optimizer_type="muon", head_args=head_args, max_stem_grid=16)
 
 

@@ -15,7 +15,7 @@ from medvit.data.documents import read_json
 from medvit.data.tables import read_own_table
 from medvit.errors import MedvitError, abridge, check_choice
 from medvit.metrics.headlines import HEADLINES
-from medvit.metrics.intervals import Statistic, paired_difference
+from medvit.metrics.intervals import Statistic, for_few, paired_difference
 from medvit.reports.comparison import Comparison, Entry
 
 PLACES = ("bundle_root", "dataset_dir", "output_dir", "cache_dir", "plan_file")
@@ -56,6 +56,8 @@ def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
         if group is not groups[0]:
             reference, other = ([run.statistic for run in side] for side in (groups[0], group))
             difference, interval = paired_difference(reference, other, units)
+            if difference:
+                interval = for_few(interval, difference, len(set(units)), (-1, 1))
         minutes = [run.training["minutes"] for run in group if run.training.get("minutes") is not None]
         entries.append(
             Entry(

@@ -55,6 +55,8 @@ def _segmentation(summary: Mapping[str, Any], rows: Sequence[Row], view_of: View
     ranked = [i for i in np.argsort(means, kind="stable") if np.isfinite(means[i])]
     worst = ranked[: min(SHOWN, (len(ranked) + 1) // 2)]
     typical = sorted(ranked[len(worst) :], key=lambda i: abs(means[i] - means[ranked[len(ranked) // 2]]))[:SHOWN]
+    missed = np.nansum(table.values["missed_lesions"], axis=1)
+    missing = [i for i in ranked if missed[i] and i not in worst][:SHOWN]
 
     def entry(i: int) -> dict[str, Any]:
         weakest = int(np.nanargmin(table.values["dice"][i]))
@@ -67,7 +69,11 @@ def _segmentation(summary: Mapping[str, Any], rows: Sequence[Row], view_of: View
     return {
         "spread": plots.dice_figure(table.values["dice"], table.classes),
         "lowest": [entry(i) for i in ranked[:LISTED]],
-        "galleries": {"Worst cases": gallery(worst), "Typical cases": gallery(typical)},
+        "galleries": {
+            "Worst cases": gallery(worst),
+            "Other cases with a missed lesion": gallery(missing),
+            "Typical cases": gallery([i for i in typical if i not in missing]),
+        },
     }
 
 

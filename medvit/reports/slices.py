@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,7 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from scipy import ndimage
 
+from medvit.data.body import bounding_box
+from medvit.data.parts import MIN_PART_VOXELS, label_parts
 from medvit.reports.style import INK, PALETTE, add_legend, clip, colour, new_figure
 
 # By the axis that a plane cuts: its name, and the sides at the picture's left and right, as radiologists see them.
@@ -30,6 +33,7 @@ class View:
         truth, prediction: class indices, with 0 for background and a negative value where voxels are ignored.
         heat: values of 0 and above, shown relative to their peak.
         oriented: whether left and right are known, and may be marked.
+        channels: the name and voxels of each, of which `image` is the first. It may be empty if there is only that.
     """
 
     title: str
@@ -39,15 +43,17 @@ class View:
     prediction: np.ndarray | None = None
     heat: np.ndarray | None = None
     oriented: bool = True
+    channels: Sequence[tuple[str, np.ndarray]] = ()
 
 
 def planes_figure(view: View, class_names: Sequence[str]) -> Figure:
-    """Three planes through the structure or the heat's peak, in a row each for truth, prediction and heat."""
+    """Three planes through `_centre`, in a row each for truth, prediction, heat and every further channel."""
     layers = {"Truth": view.truth, "Prediction": view.prediction, "Heat": view.heat}
-    rows: dict[str, np.ndarray | None] = {name: layer for name, layer in layers.items() if layer is not None}
-    rows = rows or {"": None}
+    rows: list[tuple[str, np.ndarray | None, View]] = [(k, v, view) for k, v in layers.items() if v is not None]
+    rows = rows or [(clip(view.channels[0][0], 12) if view.channels[1:] else "", None, view)]
+    rows += [(clip(name, 12), None, replace(view, image=image)) for name, image in view.channels[1:]]
     centre = _centre(view)
-    window = _window([_cut(view.image, axis, centre) for axis in PLANES])
+    windows = [_window([_cut(shown.image, axis, centre) for axis in PLANES]) for *_, shown in rows]
     shown = [_cut(mask, axis, centre) for mask in _masks(view) for axis in PLANES]
     entries = _legend_entries(shown, class_names)
 
@@ -64,13 +70,13 @@ def planes_figure(view: View, class_names: Sequence[str]) -> Figure:
     for left, panel_width, (axis, (plane, _)) in zip(lefts, widths, PLANES.items(), strict=True):
         heading = plane if view.oriented else f"{'xyz'[axis]} = {centre[axis]}"
         _title(figure, left + panel_width / 2, top + 0.4 * HEADER, heading)
-        for row, (name, layer) in enumerate(rows.items()):
+        for row, (name, layer, channel) in enumerate(rows):
             bottom = top - (row + 1) * row_height - row * GAP
             overlay = None
             if layer is not None:
                 cut = _cut(layer, axis, centre)
                 overlay = _heat_colours(cut, layer[centre]) if name == "Heat" else _label_colours(cut)
-            _draw(_panel(figure, left, bottom, panel_width, row_height), view, axis, centre, window, overlay)
+            _draw(_panel(figure, left, bottom, panel_width, row_height), channel, axis, centre, windows[row], overlay)
             if axis == 2:
                 _title(figure, left - HEADER / 2, bottom + row_height / 2, name, rotation=90)
     _legend(figure, entries, 3)
@@ -78,7 +84,8 @@ def planes_figure(view: View, class_names: Sequence[str]) -> Figure:
 
 
 def contact_sheet(views: Sequence[View], class_names: Sequence[str]) -> Figure:
-    """One slice of each scan, in the plane that it was acquired in, with its truth laid over it."""
+    """One slice of each scan's every channel, in the plane that it was acquired in, with its truth laid over it."""
+    views = [channel for view in views for channel in _each_channel(view)]
     columns = min(max(len(views), 2), 4)
     cuts = []
     for view in views:
@@ -97,14 +104,43 @@ def contact_sheet(views: Sequence[View], class_names: Sequence[str]) -> Figure:
     return figure
 
 
+def _each_channel(view: View) -> list[View]:
+    if len(view.channels) < 2:
+        return [view]
+    return [replace(view, title=f"{clip(view.title, 13)} {name}", image=image) for name, image in view.channels]
+
+
+def _largest_error(truth: np.ndarray, prediction: np.ndarray) -> tuple[int, ...] | None:
+    """The middle of the thickest wrong region. So a missed lesion comes before a thin rim, however long that is."""
+    wrong = (truth != prediction) & (truth >= 0)
+    box = bounding_box(wrong)
+    if not wrong[box].size:
+        return None
+    # A labelled part that the prediction does not touch wins over errors up to twice as thick.
+    parts, sizes = label_parts(truth > 0)
+    sizes[np.unique(parts[(prediction > 0) & (parts > 0)]) - 1] = 0
+    depth = ndimage.distance_transform_cdt(np.pad(wrong[box], 1), "taxicab")[1:-1, 1:-1, 1:-1]
+    if (
+        sizes.max(initial=0) >= MIN_PART_VOXELS
+        and (own := depth * (parts[box] == sizes.argmax() + 1)).max() * 2 >= depth.max()
+    ):
+        depth = own
+    cores, sizes = label_parts(depth == depth.max())
+    where = np.argwhere(cores == sizes.argmax() + 1)
+    middle = where[np.abs(where - where.mean(0)).sum(1).argmin()]
+    return tuple(int(at + span.start) for at, span in zip(middle, box, strict=True))
+
+
 def _masks(view: View) -> list[np.ndarray]:
     return [mask for mask in (view.truth, view.prediction) if mask is not None]
 
 
 def _centre(view: View) -> tuple[int, ...]:
-    """The heat's peak, or each axis's slice with the most foreground, or the middle of the scan."""
+    """The heat's peak, the largest error, each axis's slice with the most foreground, or the middle of the scan."""
     if view.heat is not None and view.heat.max() > 0:
         return tuple(map(int, np.unravel_index(view.heat.argmax(), view.heat.shape)))
+    if len(_masks(view)) == 2 and (error := _largest_error(*_masks(view))):
+        return error
     for mask in _masks(view):
         if (foreground := mask > 0).any():
             areas = [foreground.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]

@@ -19,6 +19,7 @@ from torch.utils.tensorboard.summary import hparams
 from medvit.engines import ranks
 from medvit.engines.trainer import Trainer, TrainingEvents
 from medvit.engines.validation import Validator
+from medvit.errors import naming
 from medvit.metrics import classification
 from medvit.reports import plots
 from medvit.reports.slices import View, planes_figure
@@ -32,7 +33,7 @@ def log_final_scores(folder: Path, task: str, summary: Mapping[str, Any], step: 
     else:
         scores = {key: summary[key] for key in classification.SCORES}
     if folder.is_dir():
-        with SummaryWriter(str(folder), filename_suffix=".final") as writer:
+        with naming(folder), SummaryWriter(str(folder), filename_suffix=".final") as writer:
             for name, score in scores.items():
                 if score is not None:
                     writer.add_scalar(f"validation/{name}", score, step)
@@ -46,10 +47,10 @@ class TensorBoardLog:
 
     def attach(self, trainer: Trainer) -> None:
         if ranks.rank() == 0:
-            trainer.add_event_handler(Events.STARTED, self._open)
-            trainer.add_event_handler(TrainingEvents.LOSS_READ, self._log_training)
-            trainer.add_event_handler(TrainingEvents.VALIDATED, self._log_validation)
-            trainer.add_event_handler(Events.COMPLETED, lambda: self.writer.close())
+            trainer.add_event_handler(Events.STARTED, naming(self.folder)(self._open))
+            trainer.add_event_handler(TrainingEvents.LOSS_READ, naming(self.folder)(self._log_training))
+            trainer.add_event_handler(TrainingEvents.VALIDATED, naming(self.folder)(self._log_validation))
+            trainer.add_event_handler(Events.COMPLETED, naming(self.folder)(lambda: self.writer.close()))
             trainer.add_event_handler(Events.EXCEPTION_RAISED, self._after_error)
 
     def _after_error(self, trainer: Trainer, error: BaseException) -> None:
@@ -101,16 +102,17 @@ class TensorBoardLog:
         plan, example = self.validator.scorer.plan, self.validator.example
         if not self.validator.scores:
             return {}
-        image = example["image"][0].numpy()
+        channels = list(zip((channel.name for channel in plan.channels), example["image"].numpy(), strict=False))
+        image, shared = channels[0][1], dict[str, Any](oriented=plan.oriented, channels=channels)
         if plan.segments:
             masks = example["label"][0].numpy(), example["decided"].numpy()
-            view = View(example["case"], image, plan.spacing, *masks, oriented=plan.oriented)
+            view = View(example["case"], image, plan.spacing, *masks, **shared)
             return {"slices": planes_figure(view, plan.classes[1:])}
         truth, probabilities = map(np.array, zip(*self.validator.results, strict=True))
         title = f"{example['case']}: {plan.classes[truth[0]]}, predicted {plan.classes[probabilities[0].argmax()]}"
         matrix = classification.score(truth, probabilities, plan.classes)["confusion_matrix"]
         return {
-            "slices": planes_figure(View(title, image, plan.spacing, oriented=plan.oriented), []),
+            "slices": planes_figure(View(title, image, plan.spacing, **shared), []),
             "roc": plots.roc_figure(truth, probabilities, plan.classes),
             "precision_recall": plots.precision_recall_figure(truth, probabilities, plan.classes),
             "confusion_matrix": plots.confusion_figure(matrix, plan.classes),

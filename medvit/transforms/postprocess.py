@@ -1,6 +1,6 @@
 """From logits to a result for the user, as dictionary transforms for MONAI's `Compose`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,19 @@ def to_classes(probabilities: Tensor, plan: Plan) -> Tensor:
     """(channels, x, y, z) to class indices. Regions are painted over one another, the outermost first."""
     if not plan.regions:
         return probabilities.max(0).indices
+    if not plan.paints_regions:
+        # The class whose regions are the likeliest, of those that the masks can hold.
+        members = torch.tensor(plan.membership, dtype=probabilities.dtype, device=probabilities.device)
+        return torch.einsum("cr,r...->c...", members, probabilities.logit(1e-6)).max(0).indices
     classes = torch.zeros_like(probabilities[0], dtype=torch.long)
     for index, region in zip(plan.region_classes, probabilities, strict=True):
         classes.masked_fill_(region > 0.5, index)
     return classes
+
+
+def describe_removed(case: str, removed_ml: Mapping[str, float]) -> str:
+    amounts = ", ".join(f"{ml:.3g} ml of {name}" for name, ml in removed_ml.items())
+    return f"{case}: largest_component removed {amounts}."
 
 
 def keep_largest(mask: np.ndarray, values: Iterable[int]) -> np.ndarray:
@@ -53,7 +62,8 @@ class RestoreMask:
     along x, so that all the logits of a large scan never exist at once.
 
     Args:
-        largest_component: mask values of which only the largest connected part is kept.
+        largest_component: mask values of which only the largest connected part is kept. `removed_ml` says what
+            that took from each class.
         probabilities: also return `probabilities`, (channels, x, y, z).
     """
 
@@ -79,9 +89,14 @@ class RestoreMask:
             mask[body][rows] = self.values[to_classes(piece, self.plan).cpu().numpy()]
             if kept is not None:
                 kept[:, *body][:, rows] = piece.cpu().numpy()
+        removed_ml = {}
         if self.largest_component:
-            mask = keep_largest(mask, self.largest_component)
-        result = {**data, "pred": from_ras(mask[None], geometry.affine)[0]}
+            whole, mask = mask, keep_largest(mask, self.largest_component)
+            voxel_ml = abs(np.linalg.det(geometry.affine[:3, :3])) / 1000
+            names = dict(zip(self.plan.label_values, self.plan.classes, strict=True))
+            values, counts = np.unique(whole[whole != mask], return_counts=True)
+            removed_ml = {names[value]: float(count * voxel_ml) for value, count in zip(values, counts, strict=True)}
+        result = {**data, "removed_ml": removed_ml, "pred": from_ras(mask[None], geometry.affine)[0]}
         return result if kept is None else {**result, "probabilities": from_ras(kept, geometry.affine)}
 
 

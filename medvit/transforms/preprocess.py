@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,15 +18,14 @@ from medvit.data.case import Case
 from medvit.data.files import case_id
 from medvit.data.grids import MAX_VOXELS
 from medvit.data.masks import read_mask
+from medvit.data.oddities import surprises
 from medvit.data.orientation import to_ras
 from medvit.data.plan import Plan
-from medvit.data.survey import intensity_range
+from medvit.data.survey import fill_all_padding, intensity_range
 from medvit.data.volumes import read_image
 from medvit.errors import MedvitError, abridge
-from medvit.transforms.resample import resize, resize_labels
-
-FAR_SPACING = 1.5
-FAR_SCALE = 5.0
+from medvit.transforms.resample import resize
+from medvit.transforms.thin_labels import resize_keeping_thin
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Geometry:
     spacing: tuple[float, ...]
     oriented: bool
     body: Box | None = None
+    forms: Mapping[str, np.ndarray] | None = None
 
     @property
     def kept(self) -> Box:
@@ -83,46 +84,22 @@ class LoadCase:
                 f"{case.images[0]} has {len(stored.data)} channel(s), and the model takes {self.plan.in_channels}."
             )
         image = to_ras(stored)
+        if self.plan.format_version > 1:
+            fill_all_padding(image.data)
         ranges = [intensity_range(channel) for channel in image.data]
         body = find_body(image.data, image.spacing, ranges) if self.plan.crop else None
-        geometry = Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented, body)
+        geometry = Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented, body, stored.forms)
         result = {
             **data,
             "case": case,
             "image": torch.from_numpy(image.data[:, *geometry.kept].copy(order="C")),
             "geometry": geometry,
-            "warnings": [*stored.warnings, *self._surprises(case, ranges, image.spacing)],
+            "warnings": [*stored.warnings, *(f"{case.id}: {line}" for line in surprises(self.plan, image, ranges))],
         }
         if case.mask is not None:
             mask = to_ras(read_mask(case, stored, self.label_grid)).data[0][geometry.kept]
             result["label"] = torch.from_numpy(class_indices(mask, self.plan, case.mask).copy(order="C"))[None]
         return result
-
-    def _surprises(self, case: Case, ranges: list[tuple[float, float, float]], spacing: tuple[float, ...]) -> list[str]:
-        found = []
-        finest, coarsest = np.array(self.plan.seen_spacing)
-        if (spacing < finest / FAR_SPACING).any() or (spacing > coarsest * FAR_SPACING).any():
-            found.append(
-                f"{case.id}: its spacing, {np.round(spacing, 2).tolist()} mm, is far from the training scans' "
-                f"{finest.round(2).tolist()} to {coarsest.round(2).tolist()}."
-            )
-        for channel, (low, _, high) in zip(self.plan.channels, ranges, strict=True):
-            if channel.normalization == "zscore":
-                # Standardising removes a scale, but not a scan of another kind, such as CT for MRI.
-                span = high - low
-                far = not (channel.seen_high[0] - channel.seen_low[1]) / FAR_SCALE <= span
-                far |= span > (channel.seen_high[1] - channel.seen_low[0]) * FAR_SCALE
-                far |= low < min(channel.seen_low[0], 0) - span / 4
-            else:
-                slack = (channel.seen_high[0] - channel.seen_low[1]) / 2
-                far = low > channel.seen_low[1] + slack or high < channel.seen_high[0] - slack
-                far |= high > channel.seen_high[1] + 2 * FAR_SCALE * abs(slack)
-            if far:
-                found.append(
-                    f"{case.id}: the intensities of {channel.name}, {low:.4g} to {high:.4g}, are far from the training "
-                    f"scans' {channel.seen_low[0]:.4g} to {channel.seen_high[1]:.4g}. Is it the same kind of scan?"
-                )
-        return found
 
 
 class Normalize:
@@ -145,17 +122,13 @@ class Normalize:
 
 
 class Resample:
-    """Brings `image` and `label` to the plan's spacing."""
+    """Brings `image` and `label` to the plan's spacing. `lost` counts each mask value's parts that did not fit."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
 
     def shape_for(self, geometry: Geometry) -> np.ndarray:
-        zoom = np.divide(geometry.spacing, self.plan.spacing)
-        near = np.maximum(zoom, 1 / zoom) < self.plan.spacing_tolerance
-        return np.where(
-            near, geometry.kept_shape, np.multiply(geometry.kept_shape, geometry.spacing) / self.plan.spacing
-        )
+        return np.multiply(geometry.kept_shape, geometry.spacing) / self.plan.spacing
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
         shape = np.maximum(self.shape_for(data["geometry"]).round(), 1).astype(int).tolist()
@@ -166,7 +139,9 @@ class Resample:
             )
         data = {**data, "image": resize(data["image"], shape)}
         if "label" in data:
-            data["label"] = resize_labels(data["label"][0], shape)[None]
+            label, lost = resize_keeping_thin(data["label"][0], shape)
+            data["label"] = label[None]
+            data["lost"] = {self.plan.label_values[index]: count for index, count in lost.items()}
         return data
 
 

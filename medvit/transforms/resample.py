@@ -34,14 +34,14 @@ def resize(image: Tensor, shape: Sequence[int]) -> Tensor:
     return image
 
 
-def resize_labels(labels: Tensor, shape: Sequence[int]) -> Tensor:
-    """(x, y, z) class indices, -1 or more. Each is resized as a map of its own, and the strongest wins."""
+def resize_labels(labels: Tensor, shape: Sequence[int], abstaining: int | None = None) -> Tensor:
+    """(x, y, z) class indices, -1 or more. Each but `abstaining` is resized as a map, and the strongest wins."""
     if tuple(labels.shape) == tuple(shape):
         return labels
     weights = [_weights(source, target) for source, target in zip(labels.shape, shape, strict=True)]
     result, strongest = labels.new_zeros(tuple(shape)), torch.zeros(tuple(shape))
     for index, box in enumerate(ndimage.find_objects(labels.numpy().astype(np.int16) + 2), start=-1):
-        if box is None:
+        if box is None or index == abstaining:
             continue
         share, reach = (labels[box] == index).float(), []
         for axis, (matrix, span) in enumerate(zip(weights, box, strict=True)):

@@ -166,10 +166,8 @@ def test_unreadable_kinds_of_file(tmp_path):
     save(tmp_path / "flat.nii", DATA[..., 0])
     save(tmp_path / "half.hdr").with_suffix(".img").unlink()
     sitk.WriteImage(sitk.Image(8, 9, sitk.sitkUInt8), tmp_path / "flat.nrrd")
-    sitk.WriteImage(sitk.Image(8, 9, 4, sitk.sitkUInt16), tmp_path / "frames.dcm")
     for name, message in {
         "flat.nrrd": "is a 2D image of 8x9",
-        "frames.dcm": "multi-frame .* dcm2niix",
         "big.nii": "the limit is",
         "big.nrrd": "the limit is",
         "a.png": "not in a format",
@@ -296,6 +294,10 @@ def test_real_files_agree_with_an_independent_reader(real_data, subtests):
         with subtests.test(case.id):
             if case.id == "CT_DICOM":
                 with pytest.raises(MedvitError, match="uneven gaps"):
+                    read_image(case)
+                continue
+            if case.id in ("dcmqi", "pydicom-data"):  # folders of several objects
+                with pytest.raises(MedvitError, match="DICOM segmentation|multi-frame"):
                     read_image(case)
                 continue
             volume, (data, affine) = read_image(case), independent(case.images[0])

@@ -93,3 +93,13 @@ def test_an_unknown_label_and_nan_are_refused():
         summarize(case_rows(["x"], [[0.25, 0.75]], "ab", ["c"]))
     with pytest.raises(MedvitError, match="NaN"):
         score([0], [[np.nan, np.nan]], "ab")
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_few_faultless_cases_get_wide_intervals(classes):
+    truth = np.arange(2 * classes) % classes
+    summary = summarize(rows_of(truth, np.eye(classes)[truth], NAMES[:classes]))
+    for key in ("auc", "accuracy", "balanced_accuracy", "sensitivity", "specificity", "f1"):
+        assert summary[f"{key}_interval"][0] < 0.75 and summary[f"{key}_interval"][1] == pytest.approx(1), key
+    wilson = stats.binomtest(len(truth), len(truth)).proportion_ci(method="wilson")
+    assert summary["accuracy_interval"] == pytest.approx(list(wilson))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from medvit.metrics.intervals import bootstrap, paired_difference, resamples, units_of
+from medvit.metrics.intervals import auc_interval, bootstrap, for_few, paired_difference, resamples, units_of
 
 
 def mean_of(values):
@@ -46,3 +46,19 @@ def test_the_spread_between_seeds_has_its_standard_error():
     seeds = [mean_of(np.full(5, shift)) for shift in shifts]
     _, interval = paired_difference([mean_of(np.zeros(5))], seeds, range(5))
     assert interval == pytest.approx(np.array([-1.96, 1.96]) * stats.sem(shifts), rel=0.1)
+
+
+@pytest.mark.parametrize(("true", "each"), [(0.7, 2), (0.9, 3), (0.95, 10)])
+def test_the_interval_of_an_auc_covers_at_small_counts(true, each):
+    rng, shift = np.random.default_rng(0), np.sqrt(2) * stats.norm.ppf(true)
+    found = [(rng.normal(shift, 1, (each, 1)) > rng.normal(0, 1, each)).mean() for _ in range(400)]
+    assert np.mean([low <= true <= high for low, high in (auc_interval(auc, each, each) for auc in found)]) > 0.9
+
+
+def test_a_few_cases_get_students_interval():
+    values = np.array([0.52, 0.61, 0.55, 0.66])
+    (drawn,) = bootstrap(mean_of(values), range(4))
+    assert for_few(drawn, values.mean(), 4) == pytest.approx(
+        stats.t.interval(0.95, 3, values.mean(), stats.sem(values)), abs=0.02
+    )
+    assert for_few([1, 1], 1, 4) == pytest.approx([0.025**0.25, 1])

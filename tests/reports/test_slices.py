@@ -59,3 +59,16 @@ def test_the_contact_sheet_shows_every_label_and_names_as_typed(count):
     figure = contact_sheet([marked()] * count, [NAME, "unseen"])
     assert [panel.any() for panel in coloured(figure)] == [True] * count
     assert [text.get_text() for text in figure.legends[0].get_texts()] == [NAME]
+
+
+def test_the_planes_cross_a_missed_lesion_and_show_every_channel():
+    truth = np.zeros((40, 40, 40), int)
+    truth[2:26, 2:26, 2:26], truth[32:35, 33:36, 34:37] = 1, 1
+    prediction = np.zeros_like(truth)
+    prediction[3:25, 3:25, 3:25] = 1
+    channels = [("CT", np.zeros(truth.shape)), ("PET", np.indices(truth.shape)[2] * 1.0)]
+    figure = planes_figure(
+        View("", channels[0][1], (1, 1, 1), truth, prediction, oriented=False, channels=channels), ["a"]
+    )
+    assert {"x = 33", "y = 34", "z = 35", "PET"} <= {text.get_text() for text in figure.texts}
+    assert (figure.axes[2].images[0].get_array() == 35).all()

@@ -1,9 +1,10 @@
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from scipy.special import softmax
 
-from medvit.transforms.postprocess import ClassProbabilities, RestoreMask, keep_largest
+from medvit.transforms.postprocess import ClassProbabilities, RestoreMask, keep_largest, to_classes
 from medvit.transforms.preprocess import Geometry
 from tests.plans import plan_with
 
@@ -45,3 +46,17 @@ def test_only_the_largest_part_of_a_listed_value_stays():
 def test_class_probabilities():
     logits = torch.tensor([30.0, -2, 1])
     np.testing.assert_allclose(ClassProbabilities()({"pred": logits})["pred"], softmax([30.0, -2, 1]))
+
+
+@pytest.mark.parametrize(
+    ("regions", "order", "written"),
+    [
+        ({"whole": [1, 2, 3, 4], "core": [1, 2, 3], "enhancing": [1]}, [4, 3, 1], {"": 0, "0": 4, "01": 3, "012": 1}),
+        ({"whole": [1, 2], "rim": [1], "core": [2]}, [1, 1, 2], {"0": 1, "01": 1, "02": 2}),
+        ({"front": [1, 2], "back": [2, 3]}, [], {"": 0, "0": 1, "01": 2, "1": 3}),
+    ],
+)
+def test_regions_become_the_values_that_stand_for_them(regions, order, written):
+    plan = plan_with(range(max(map(max, regions.values())) + 1), regions=regions, region_values=order)
+    probabilities = torch.tensor([[0.9 if str(i) in found else 0.1 for found in written] for i in range(len(regions))])
+    assert to_classes(probabilities, plan).tolist() == list(written.values())

@@ -10,7 +10,7 @@ tta: true  # average over the plan's mirror_axes
 overlap: 0.5  # of neighbouring sliding windows
 largest_component: []  # mask values of which only the largest connected part is kept
 save_probabilities: false  # also write probabilities/<case>.nii.gz
-label_grid: strict  # for evaluation; resample accepts a mask on another grid than its image
+label_grid: strict  # for evaluation; resample or voxels accepts a mask on another grid than its image
 
 # --- The trained model ---
 task: segmentation

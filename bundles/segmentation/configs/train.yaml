@@ -9,7 +9,7 @@ fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
 allow_duplicates: false  # only warn of identical images on both sides of a split
-label_grid: strict  # resample accepts a mask on another grid than its image
+label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
 ignore_label: null  # a mask value that is neither learnt nor scored
 regions: {}  # overlapping structures, outermost first, such as {tumour: [1, 2], core: [2]}
 

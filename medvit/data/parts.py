@@ -1,0 +1,35 @@
+"""The connected parts of a mask: lesions, or the pieces of an organ. Parts that touch at a corner are one."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import ndimage
+
+from medvit.data.body import Box, bounding_box
+
+MIN_PART_VOXELS = 3  # beside a larger part, fewer are a slip of the pen
+
+
+def label_parts(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each voxel's part, from 1, and each part's size."""
+    parts, count = ndimage.label(mask, np.ones((3, 3, 3)))
+    return parts, np.bincount(parts[mask], minlength=count + 1)[1:]
+
+
+def are_lesions(sizes: np.ndarray) -> np.ndarray:
+    return sizes >= min(MIN_PART_VOXELS, sizes.max(initial=0))
+
+
+def structures(labels: np.ndarray, values: list[int]) -> Iterator[tuple[int, Box, np.ndarray]]:
+    """For each of the sorted `values` that occurs: the value, its box, and its mask within that box."""
+    outer = bounding_box(labels != 0)
+    ordinals = np.zeros(labels[outer].shape, np.int16)
+    if not values or not ordinals.size:
+        return
+    for plane, target in zip(labels[outer], ordinals, strict=True):
+        found = np.searchsorted(values, plane).clip(max=len(values) - 1)
+        target[...] = np.where(np.take(values, found) == plane, found + 1, 0)
+    for value, inner in zip(values, ndimage.find_objects(ordinals, len(values)), strict=True):
+        if inner is not None:
+            box = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(outer, inner, strict=True))
+            yield value, box, labels[box] == value

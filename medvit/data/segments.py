@@ -1,0 +1,107 @@
+"""3D Slicer's segmentations. Each file numbers its segments as it likes, so they are matched by name."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from medvit.data.case import Manifest, Volume
+from medvit.data.itk import header_text
+from medvit.errors import MedvitError, abridge
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    layer: int
+    value: int
+
+
+def name_key(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def list_segments(path: Path) -> list[Segment]:
+    """Empty for any other kind of mask."""
+    if path.suffix.lower() not in (".nrrd", ".nhdr"):
+        return []
+    fields: dict[int, dict[str, str]] = defaultdict(dict)
+    text = header_text(path).encode(errors="surrogateescape").decode(errors="replace")
+    for number, key, value in re.findall(r"^Segment(\d{1,6})_(\w+):=(.*?)\s*$", text, re.M):
+        fields[int(number)][key] = value
+    try:
+        # Before Slicer 4.11, each segment had a layer of its own.
+        return [
+            Segment(
+                " ".join(each.get("Name", "").split()) or f"Segment_{number + 1}",
+                int(each.get("Layer", 0 if "LabelValue" in each else number)),
+                int(each.get("LabelValue", 1)),
+            )
+            for number, each in sorted(fields.items())
+        ]
+    except ValueError:
+        raise MedvitError(f"{path} has a segment whose Layer or LabelValue is no number. Save it again.") from None
+
+
+def number_segments(manifest: Manifest, known: Mapping[int, str] | None = None) -> Manifest:
+    """Gives each segment's name one mask value: that in `known` or the manifest, or else the one that it mostly has."""
+    listed: dict[str, list[Segment]] = {}
+    for case in manifest.cases:
+        with suppress(OSError, MedvitError):  # reading the mask says what is wrong with it
+            if case.mask and (segments := list_segments(case.mask)):
+                listed[case.id] = segments
+    if not listed:
+        return manifest
+    seen = Counter((name_key(each.name), each.value) for segments in listed.values() for each in segments)
+    keys = {key for key, _ in seen}
+    declared = {value: name for value, name in (manifest.label_names if known is None else known).items() if value}
+    values = {name_key(name): value for value, name in declared.items() if name_key(name) in keys}
+    # Names that match none of the declared ones leave the numbers to speak.
+    taken = {0, manifest.ignore_label, *(declared if values else ())}
+    for (key, value), _ in seen.most_common():
+        if key not in values and value not in taken:
+            values[key] = value
+            taken.add(value)
+    for key in sorted(keys - set(values)):
+        values[key] = next(value for value in count(1) if value not in taken)
+        taken.add(values[key])
+    names = {values[name_key(each.name)]: each.name for segments in reversed(listed.values()) for each in segments}
+    cases = tuple(
+        replace(case, segments=tuple(sorted({(key := name_key(s.name), values[key]) for s in listed.get(case.id, ())})))
+        for case in manifest.cases
+    )
+    problems, warnings = manifest.problems, manifest.warnings
+    if unknown := [names[value] for value in sorted(set(names) - set(declared))] if declared else []:
+        problems += (
+            f"The segments {abridge(unknown)} are none of {abridge(list(declared.values()), 20)}. Rename them.",
+        )
+    elif declared and not keys & set(map(name_key, declared.values())) and len(seen) > len(keys):
+        warnings += (f"The segments {abridge(list(names.values()))} are taken for {abridge(list(declared.values()))}.",)
+    return replace(
+        manifest, cases=cases, label_names={**names, **manifest.label_names}, problems=problems, warnings=warnings
+    )
+
+
+def merge_segments(volume: Volume, path: Path, values: Mapping[str, int]) -> Volume:
+    """One layer, with each segment's value from `values`. Where segments overlap, the smaller one wins."""
+    segments = list_segments(path)
+    for layer, data in enumerate(volume.data):
+        if stray := set(np.unique(data).tolist()) - {0, *(each.value for each in segments if each.layer == layer)}:
+            raise MedvitError(f"{path} holds the value {abridge(sorted(stray))}, which none of its segments has.")
+    # A segment that is still empty may have no layer.
+    drawn = [each for each in segments if each.layer < len(volume.data)]
+    sizes = {each: np.count_nonzero(volume.data[each.layer] == each.value) for each in drawn}
+    own = len({each.value for each in segments}) == len(segments)
+    merged, warnings = np.zeros(volume.data.shape[1:], np.int32), volume.warnings
+    for each in sorted(drawn, key=lambda each: -sizes[each]):
+        inside = volume.data[each.layer] == each.value
+        value = values.get(name_key(each.name), each.value if own else segments.index(each) + 1)
+        if covered := np.count_nonzero((merged[inside] != 0) & (merged[inside] != value)):
+            warnings += (f"{path}: {each.name} overlaps larger segments in {covered:,} voxels, and takes them.",)
+        merged[inside] = value
+    return replace(volume, data=merged[None], warnings=warnings)
