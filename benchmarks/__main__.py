@@ -14,7 +14,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path, help="also measure scores, on the data sets in this folder")
     args = parser.parse_args()
-    commands = [["step", *["--compiled"] * torch.cuda.is_available()], ["pipeline"], ["prediction"], ["scale"]]
+    commands = [
+        ["step", *["--compiled"] * torch.cuda.is_available()],
+        ["pipeline"],
+        ["prediction"],
+        ["classes"],
+        ["scale"],
+    ]
     if args.data is not None:
         commands.append(["accuracy", str(args.data)])
     for name, *arguments in commands:

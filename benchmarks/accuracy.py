@@ -1,10 +1,11 @@
 """Scores on public data, through the commands that users type: `python -m benchmarks.accuracy DATA`.
 
-DATA holds `Task04_Hippocampus`, `ixi` (scans and a `labels.csv`) and `medmnist/vesselmnist3d.npz`.
+DATA holds `openkbp`, `Task04_Hippocampus`, `ixi` (scans and a `labels.csv`) and `medmnist/vesselmnist3d.npz`.
 """
 
 import argparse
 import fnmatch
+import itertools
 import json
 import os
 import subprocess
@@ -23,20 +24,23 @@ from medvit.atomic import write_json
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HIPPOCAMPUS, IXI, VESSEL = "Task04_Hippocampus", "ixi", "medmnist/vesselmnist3d.npz"
+OPENKBP, HIPPOCAMPUS, IXI, VESSEL = "openkbp", "Task04_Hippocampus", "ixi", "medmnist/vesselmnist3d.npz"
 BACKBONES = ("iformer", "vit")
-DEFAULTS = {"iformer": "--model iformer_tiny", "vit": "hippocampus_vit"}  # the iFormer's experiment suits long runs
 SEEDS = (0, 1, 2)
-PEERS = {
-    "dynunet": "--model_args {filters:[16,32,64,128]}",
-    "segresnet": "--model_args {init_filters:8}",
-    "unetr": "--model_args {hidden_size:192,mlp_dim:768,num_heads:3,feature_size:8}",
-    "swinunetr": "--model_args {feature_size:12} --roi_size 32,64,32",
-}
-PEER_RATES = (1e-3, 3e-3, 1e-2)
-CLOSEST_PEER = "dynunet"
 # The baselines cannot train in bf16 on a CPU, so no contender does.
 SAME_PRECISION = " --precision fp32" * (DEVICE == "cpu")
+PEER_FILTERS, PEER_RATES = ("8,16,32,64", "16,32,64,128"), (5e-3, 2e-2)
+
+
+def dynunet(filters: str, rate: float) -> str:
+    return f"--model dynunet --model_args {{filters:[{filters}]}} --optimizer_type muon --learning_rate {rate}"
+
+
+CONTENDERS = {
+    "iformer": "--model iformer_micro",
+    "no_attention": "ablations/no_attention --model iformer_micro",
+    "dynunet": dynunet(PEER_FILTERS[0], PEER_RATES[1]),  # the best of the tuning trials
+}
 
 
 @dataclass(frozen=True)
@@ -50,32 +54,23 @@ class Trial:
     test: bool = False
 
 
-def peer_arguments(peer: str, rate: float = max(PEER_RATES)) -> str:
-    return f"--model {peer} {PEERS[peer]} --optimizer_type muon --learning_rate {rate} --max_minutes 3"
-
-
 def trials() -> Iterator[Trial]:
+    for minutes in (1, 5, 15):
+        yield Trial(f"openkbp/defaults/{minutes:02d}", OPENKBP, f"--max_minutes {minutes}")
+    yield Trial("openkbp/fold_1", OPENKBP, "--max_minutes 5 --fold 1")
+    yield Trial("openkbp/vit", OPENKBP, "--max_minutes 5 --model vit_tiny")
+    yield Trial("openkbp/without_growth", OPENKBP, "--max_minutes 2 --model iformer_micro --roi_size 48")
+    for filters, rate in itertools.product(PEER_FILTERS, PEER_RATES):
+        arguments = f"{dynunet(filters, rate)} --max_minutes 1 --tta false --overlap 0.25{SAME_PRECISION}"
+        yield Trial(f"tuning/{filters}/{rate}", OPENKBP, arguments)
+    for seed, (name, arguments) in itertools.product(SEEDS, CONTENDERS.items()):
+        yield Trial(f"peers/{name}/{seed}", OPENKBP, f"{arguments} --max_minutes 2{SAME_PRECISION} --seed {seed}")
+    yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")
+    yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
     for model in BACKBONES:
-        for minutes in (0.25, 1, 3):
-            arguments = f"{DEFAULTS[model]} --max_minutes {minutes}{SAME_PRECISION}"
-            yield Trial(f"hippocampus/{model}/{minutes}", HIPPOCAMPUS, arguments)
-        fine = f"hippocampus_{model} --spacing 0.5 --roi_size 96 --max_minutes 6 --val_interval 100 --tta false"
-        yield Trial(f"hippocampus_96/{model}", HIPPOCAMPUS, fine)
         yield Trial(f"ixi/{model}", IXI, f"ixi_{model}", "cv")
         for seed in SEEDS:
             yield Trial(f"vessel/{model}/{seed}", VESSEL, f"vessel_{model} --seed {seed}", test=True)
-    for seed in SEEDS:
-        yield Trial(f"vessel/default/{seed}", VESSEL, f"--model iformer_tiny --max_minutes 1 --seed {seed}", test=True)
-    yield Trial("hippocampus_experiment/3", HIPPOCAMPUS, f"hippocampus_iformer --max_minutes 3{SAME_PRECISION}")
-    yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
-    for peer in PEERS:
-        for rate in PEER_RATES:
-            yield Trial(f"peers/{peer}/{rate}", HIPPOCAMPUS, f"hippocampus_iformer {peer_arguments(peer, rate)}")
-        yield Trial(f"peers/{peer}/defaults", HIPPOCAMPUS, peer_arguments(peer))
-    ours = f"{DEFAULTS['iformer']} --max_minutes 3{SAME_PRECISION}"
-    for seed in SEEDS[1:]:
-        yield Trial(f"seeds/iformer/{seed}", HIPPOCAMPUS, f"{ours} --seed {seed}")
-        yield Trial(f"seeds/{CLOSEST_PEER}/{seed}", HIPPOCAMPUS, f"{peer_arguments(CLOSEST_PEER)} --seed {seed}")
 
 
 def medvit(*arguments: object) -> dict[str, float]:
@@ -109,6 +104,7 @@ def run(trial: Trial, data: Path, runs: Path) -> dict[str, Any]:
         "cases": scored["cases"],
         "split": "test" if trial.test else "validation",
         **{name: validation[name] for name in ("folds", "mean_dice_unfiltered", "training") if name in validation},
+        **({"classes": {name: each["dice"] for name, each in scored["classes"].items()}} if key == "mean_dice" else {}),
         **costs,
         "precision": json.loads((folder / "configs" / "settings.json").read_text())["precision"],
         "hardware": timing.hardware(DEVICE),
@@ -120,7 +116,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", default=["*"], help="patterns of trial names, such as 'ixi/*'")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / time.strftime("accuracy-%Y%m%d-%H%M%S"))
-    parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results" / f"accuracy_{DEVICE}.json")
+    parser.add_argument("--output", type=Path, default=timing.result_path("accuracy", timing.hardware(DEVICE)))
     args = parser.parse_args()
     for trial in trials():
         if any(fnmatch.fnmatch(trial.name, pattern) for pattern in args.only):

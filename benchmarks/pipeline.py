@@ -122,7 +122,7 @@ def measure(folder: Path, repeats: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / f"pipeline_{DEVICE}.json")
+    parser.add_argument("--output", type=Path, default=timing.result_path("pipeline", timing.hardware(DEVICE)))
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N", help="timings of each")
     args = parser.parse_args()
     keep_freed_memory()  # as in training; MONAI's side gains from it too

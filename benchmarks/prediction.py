@@ -115,7 +115,7 @@ def measure(folder: Path, repeats: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / f"prediction_{DEVICE}.json")
+    parser.add_argument("--output", type=Path, default=timing.result_path("prediction", timing.hardware(DEVICE)))
     parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N", help="timings of each")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

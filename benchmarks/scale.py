@@ -97,7 +97,7 @@ PARTS = {"many_cases": many_cases, "large_scan": large_scan}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / f"scale_{DEVICE}.json")
+    parser.add_argument("--output", type=Path, default=timing.result_path("scale", timing.hardware(DEVICE)))
     parser.add_argument("--only", choices=PARTS, help="measure one part, and keep the other's figures in the output")
     args = parser.parse_args()
     for name in [args.only] if args.only else PARTS:

@@ -288,7 +288,7 @@ def run(names: list[str], repeats: int, compiled: bool, output: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results" / f"step_{DEVICE}.json")
+    parser.add_argument("--output", type=Path, default=timing.result_path("step", timing.hardware(DEVICE)))
     parser.add_argument("--repeats", type=int, default=7, help="timings of each contender")
     parser.add_argument("--only", choices=GROUPS, action="append", help="a group to run; may be repeated")
     parser.add_argument("--compiled", action="store_true", help="also train with CUDA graphs and torch.compile")

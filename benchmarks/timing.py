@@ -1,6 +1,7 @@
 """Clocks, the hardware's description and its matrix-product peak."""
 
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ import torch
 import torch.nn.functional as F
 
 from medvit.networks import ops
+
+RESULTS = Path(__file__).parent / "results"
 
 
 def seconds_per_call(call: Callable[[], object], device: str, calls: int = 1) -> float:
@@ -49,3 +52,18 @@ def hardware(device: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
     }
+
+
+def device_name(hardware: dict[str, Any]) -> str:
+    """Maker and brand, then what tells generations apart: "Intel Xeon 2.60GHz", "AMD EPYC 25 AVX2"."""
+    if hardware["gpu"]:
+        return hardware["gpu"]
+    words, clock = hardware["cpu"].replace("(R)", "").split()[:2], hardware["cpu"].partition("@ ")[2]
+    model = re.findall(r"\b\w*\d{3}\w*\b", hardware["cpu"])[:1]
+    generation = [clock] if clock else [hardware.get("cpu_family"), hardware["instructions"]]
+    return " ".join(filter(None, words + model + generation))
+
+
+def result_path(benchmark: str, hardware: dict[str, Any]) -> Path:
+    """Each kind of processor has files of its own."""
+    return RESULTS / f"{benchmark}_{re.sub('[^a-z0-9]+', '-', device_name(hardware).lower())}.json"

@@ -1,5 +1,6 @@
 """The `medvit` command. It only parses arguments, and imports nothing heavy until a command runs."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -145,10 +146,28 @@ def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
     }
 
 
+def _import_monai() -> None:
+    """Most of a start. MONAI takes in `transformers` for a text model, and the collector scans each new module."""
+    if "monai" in sys.modules:
+        return
+    gc.disable()
+    hidden = "transformers" not in sys.modules
+    sys.modules.setdefault("transformers", None)  # type: ignore[arg-type]
+    try:
+        import monai  # noqa: F401
+    finally:
+        if hidden:
+            del sys.modules["transformers"]
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         rest, settings = split_settings(arguments) if arguments and arguments[0] in OPEN_ENDED else (arguments, {})
+        if settings and "--help" not in rest:
+            _import_monai()
         app(rest, "medvit", obj=settings)
     except Exception as error:
         explained = explain_error(error)

@@ -26,7 +26,7 @@ from medvit.networks.presets import USUAL_MODEL
 
 DEFAULT_EPOCHS = 100
 # Each model, and the most full-size steps of USUAL_MODEL that a budget holds where that one scores higher.
-QUICK_MODELS = {"iformer_nano": 35, "iformer_micro": 400}
+QUICK_MODELS = {"iformer_nano": 35, "iformer_micro": growth.ENOUGH_STEPS}
 FEW_STEPS = 200
 MEMORY_SHARE = 0.5  # for what the backward pass keeps
 SCANS_PER_BUDGET = 100  # training should see as many voxels as this many scans hold

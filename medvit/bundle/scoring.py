@@ -9,12 +9,13 @@ import numpy as np
 
 from medvit.atomic import write_json
 from medvit.console import warn_all
+from medvit.data.body import bounding_box, find_body
 from medvit.data.case import Case, Volume
 from medvit.data.masks import read_mask
 from medvit.data.orientation import to_ras
 from medvit.data.parallel import map_cases
 from medvit.data.plan import Plan
-from medvit.data.survey import fill_all_padding
+from medvit.data.survey import fill_all_padding, intensity_range
 from medvit.data.tables import read_own_table, write_table
 from medvit.data.volumes import read_file, read_image, write_volume
 from medvit.metrics import classification, segmentation
@@ -34,7 +35,7 @@ Rows = list[dict[str, Any]]
 
 
 def view_of(case: Case, plan: Plan, label_grid: str = "strict", prediction: Path | None = None) -> View:
-    """A case in RAS order, with its mask and prediction as the plan's class indices."""
+    """A case in RAS order, less any air that the plan crops, with its mask and prediction as the plan's class indices."""
 
     def indices(mask: Volume) -> np.ndarray:
         return class_indices(to_ras(mask).data[0], plan, case.id)
@@ -44,8 +45,14 @@ def view_of(case: Case, plan: Plan, label_grid: str = "strict", prediction: Path
     fill_all_padding(image.data)
     truth = None if case.mask is None else indices(read_mask(case, stored, label_grid))
     predicted = None if prediction is None else indices(Volume(_read_values(prediction)[None], stored.affine))
-    channels = [(channel.name, data) for channel, data in zip(plan.channels, image.data, strict=True)]
-    return View(case.id, image.data[0], image.spacing, truth, predicted, oriented=image.oriented, channels=channels)
+    shown = np.zeros(image.data.shape[1:], bool)
+    shown[find_body(image.data, image.spacing, list(map(intensity_range, image.data))) if plan.crop else ...] = True
+    for mask in (truth, predicted):
+        shown |= mask is not None and mask > 0
+    box = bounding_box(shown)
+    channels = [(channel.name, data[box]) for channel, data in zip(plan.channels, image.data, strict=True)]
+    truth, predicted = (None if mask is None else mask[box] for mask in (truth, predicted))
+    return View(case.id, channels[0][1], image.spacing, truth, predicted, oriented=image.oriented, channels=channels)
 
 
 def _read_values(path: Path) -> np.ndarray:

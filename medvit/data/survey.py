@@ -21,7 +21,7 @@ from medvit.data.parts import are_lesions, label_parts, structures
 from medvit.data.volumes import read_image, source_files
 from medvit.errors import MedvitError
 
-SURVEY_VERSION = 4
+SURVEY_VERSION = 5
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -69,6 +69,8 @@ def digest(*parts: object) -> str:
 
 def intensity_range(channel: np.ndarray) -> tuple[float, float, float]:
     low, median, high = np.percentile(_thin(channel), [0.5, 50, 99.5]).tolist()
+    if low == high:  # all that it shows may be smaller than a percentile
+        low, high = float(channel.min()), float(channel.max())
     return low, median, high
 
 

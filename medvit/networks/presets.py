@@ -36,7 +36,14 @@ _GENTLE_STEM = {"stem_widths": [16, 32, 32, 64], "stem_strides": [1, 2, 1, 2]}
 _SMALL_FINDINGS = {"classification": {"pool": "mean_max"}}
 
 
-def _quick_iformer(stem_widths: list[int], widths: list[int], heads: list[int], decoder_width: int) -> Preset:
+def _quick_iformer(
+    stem_widths: list[int],
+    widths: list[int],
+    heads: list[int],
+    decoder_width: int,
+    learning_rate: float,
+    weight_decay: float,
+) -> Preset:
     """For patches that grow: without position tables, what it learns at one size holds at the next."""
     args = {
         **_GENTLE_STEM,
@@ -53,7 +60,7 @@ def _quick_iformer(stem_widths: list[int], widths: list[int], heads: list[int], 
         "position": "none",
     }
     head_args: dict[str, Any] = {**_SMALL_FINDINGS, "segmentation": {"decoder_width": decoder_width}}
-    return Preset("iformer", args, 1e-2, optimizer_type="muon", head_args=head_args, max_stem_grid=16)
+    return Preset("iformer", args, learning_rate, weight_decay, "muon", head_args=head_args, max_stem_grid=16)
 
 
 PRESETS: dict[str, Preset] = {
@@ -74,8 +81,8 @@ PRESETS: dict[str, Preset] = {
         head_args=_SMALL_FINDINGS,
         max_stem_grid=16,
     ),
-    "iformer_micro": _quick_iformer([16, 16, 32], [64, 96, 128], [2, 3, 4], decoder_width=16),
-    "iformer_nano": _quick_iformer([8, 16, 16], [48, 64, 96], [1, 2, 4], decoder_width=8),
+    "iformer_micro": _quick_iformer([16, 16, 32], [64, 96, 128], [2, 3, 4], 16, learning_rate=6e-3, weight_decay=0.25),
+    "iformer_nano": _quick_iformer([8, 16, 16], [48, 64, 96], [1, 2, 4], 8, learning_rate=1e-2, weight_decay=0.05),
     "iformer_small": _iformer(
         [3, 3, 9, 3], [96, 192, 320, 384], [1] * 3 + [3] * 3 + [7] * 4 + [9] * 5 + [11] * 3, 1e-3
     ),

@@ -7,7 +7,7 @@ from medvit.data.manifests import read_manifest
 from medvit.data.oddities import odd_cases
 from medvit.data.planner import Wishes, make_plan
 from medvit.data.sides import uneven_sides
-from medvit.data.splits import make_split
+from medvit.data.splits import count_folds, make_split
 from medvit.data.survey import measure, survey
 from medvit.transforms.preprocess import LoadCase
 from tests.plans import save_case
@@ -118,9 +118,13 @@ def test_measurements_are_told_from_classes(labels, continuous):
     assert bool(continuous_labels(Manifest("table.csv", "classification", cases))) == continuous
 
 
-@pytest.mark.parametrize("name", ["Task04_Hippocampus", "openkbp", "ixi"])
+@pytest.mark.parametrize("name", ["Task04_Hippocampus", "openkbp", "ixi", "medmnist/vesselmnist3d.npz"])
 def test_real_sets_raise_no_alarm(real_data, tmp_path, name):
     manifest = read_manifest(real_data / name)
     facts, problems = survey(manifest.cases, tmp_path)
     assert problems == odd_cases(facts, manifest.label_names) == []
-    assert [line for fold in range(5) for line in uneven_sides(manifest, facts, make_split(manifest, fold, 5))] == []
+    assert [
+        line
+        for fold in range(count_folds(manifest, 5))
+        for line in uneven_sides(manifest, facts, make_split(manifest, fold, 5))
+    ] == []
