@@ -29,17 +29,22 @@ BACKBONES = ("iformer", "vit")
 SEEDS = (0, 1, 2)
 # The baselines cannot train in bf16 on a CPU, so no contender does.
 SAME_PRECISION = " --precision fp32" * (DEVICE == "cpu")
-PEER_FILTERS, PEER_RATES = ("8,16,32,64", "16,32,64,128"), (5e-3, 2e-2)
+SMALL, LARGE = "8,16,32,64", "16,32,64,128"
 
 
-def dynunet(filters: str, rate: float) -> str:
-    return f"--model dynunet --model_args {{filters:[{filters}]}} --optimizer_type muon --learning_rate {rate}"
+def dynunet(filters: str, norm: str, rate: float) -> str:
+    """Instance norm suffers from a patch that grows, so it gets a fixed one."""
+    arguments = f"--model dynunet --model_args {{filters:[{filters}],norm_name:{norm}}} --optimizer_type muon"
+    return f"{arguments} --learning_rate {rate}{' --roi_size 48' * (norm == 'instance')}"
+
+
+TUNING = [(SMALL, "instance", 0.01), (SMALL, "batch", 0.005), (SMALL, "batch", 0.02), (LARGE, "batch", 0.01)]
 
 
 CONTENDERS = {
     "iformer": "--model iformer_micro",
     "no_attention": "ablations/no_attention --model iformer_micro",
-    "dynunet": dynunet(PEER_FILTERS[0], PEER_RATES[1]),  # the best of the tuning trials
+    "dynunet": dynunet(*TUNING[2]),  # the best of the tuning trials
 }
 
 
@@ -60,9 +65,9 @@ def trials() -> Iterator[Trial]:
     yield Trial("openkbp/fold_1", OPENKBP, "--max_minutes 5 --fold 1")
     yield Trial("openkbp/vit", OPENKBP, "--max_minutes 5 --model vit_tiny")
     yield Trial("openkbp/without_growth", OPENKBP, "--max_minutes 2 --model iformer_micro --roi_size 48")
-    for filters, rate in itertools.product(PEER_FILTERS, PEER_RATES):
-        arguments = f"{dynunet(filters, rate)} --max_minutes 1 --tta false --overlap 0.25{SAME_PRECISION}"
-        yield Trial(f"tuning/{filters}/{rate}", OPENKBP, arguments)
+    for setting in TUNING:
+        arguments = f"{dynunet(*setting)} --max_minutes 1 --tta false --overlap 0.25{SAME_PRECISION}"
+        yield Trial(f"tuning/{'/'.join(map(str, setting))}", OPENKBP, arguments)
     for seed, (name, arguments) in itertools.product(SEEDS, CONTENDERS.items()):
         yield Trial(f"peers/{name}/{seed}", OPENKBP, f"{arguments} --max_minutes 2{SAME_PRECISION} --seed {seed}")
     yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")

@@ -52,6 +52,9 @@ class Evaluation(Prediction):
             for value, ours in zip(plan.label_values[1:], plan.classes[1:], strict=False)
             if (name_key(theirs := manifest.label_names.get(value, ours))) != name_key(ours) != f"label {value}"
         ]
+        if not plan.named_values and any(case.segments for case in self.cases):
+            taken = ", ".join(f"{name} for {value}" for value, name in sorted(manifest.label_names.items()))
+            self.notes.append(f"The model's mask values have no names, so the segments are taken by number: {taken}.")
 
     def run(self, predictor: Predictor) -> Path:
         ranks.on_first(lambda: self.check_output(predictor, [self.output / name for name in SCORE_FILES]))

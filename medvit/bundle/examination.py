@@ -15,6 +15,7 @@ from medvit.data.checks import (
     leaks,
     undeclared_labels,
     unmixed_labels,
+    unpaintable_regions,
 )
 from medvit.data.manifests import read_manifest
 from medvit.data.oddities import odd_cases
@@ -76,6 +77,7 @@ def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Finding
     warnings += odd_cases(facts, manifest.label_names, None if problems else plan)
     if split is not None and not continuous_labels(manifest):
         warnings += uneven_sides(manifest, facts, split)
+    warnings += unpaintable_regions(plan) if plan else []
     if plan is not None and plan.crop:
         warnings += [
             f"{name}: {case.outside_body:,} labelled voxels lie in the air around the body, where nothing is learnt or "

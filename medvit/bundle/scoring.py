@@ -35,7 +35,7 @@ Rows = list[dict[str, Any]]
 
 
 def view_of(case: Case, plan: Plan, label_grid: str = "strict", prediction: Path | None = None) -> View:
-    """A case in RAS order, less any air that the plan crops, with its mask and prediction as the plan's class indices."""
+    """A case in RAS order, less any air that the plan crops, with its mask and prediction as class indices."""
 
     def indices(mask: Volume) -> np.ndarray:
         return class_indices(to_ras(mask).data[0], plan, case.id)

@@ -31,6 +31,8 @@ def _or(*words: str) -> WrapValidator:
 
 def _choice(*choices: str, aliases: Mapping[object, str] | None = None) -> BeforeValidator:
     def check(value: Any) -> str:
+        if value is None:
+            raise ValueError(f"An entry is blank. {suggest('', choices)}")
         word = str(_word(str(value)))
         word = (aliases or {}).get(word, word)
         if word not in choices:

@@ -41,6 +41,7 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
         checkpointer = Checkpointer(folder.checkpoints, settings.checkpoint_minutes)
         checkpointer.attach(trainer)
         checkpointer.train()
+        trainer.check_ending()
         ranks.on_first(lambda: save_tensors(trainer.weights.final_weights(), folder.weights))
         with staged_eval(folder) as staging:
             said = _predict_validation(experiment, staging) if experiment.split.val else []

@@ -93,3 +93,14 @@ def continuous_labels(manifest: Manifest) -> list[str]:
         f"{min(numbers):g} to {max(numbers):g}, in {counts.total()} cases. That is a regression problem, and "
         "classification takes each number for an unrelated class. Group the values into a few classes."
     ]
+
+
+def unpaintable_regions(plan: Plan) -> list[str]:
+    """A warning if even a perfect prediction, painted as `regions_class_order` says, would leave a region."""
+    lost = []
+    for value, regions in zip(plan.label_values, plan.membership, strict=True) if plan.region_values else ():
+        painted = [written for written, inside in zip(plan.region_values, regions, strict=True) if inside][-1:]
+        if painted and plan.membership[plan.label_values.index(painted[0])] != regions:
+            lost.append(f"{value} is written as {painted[0]}")
+    warning = f"With regions_class_order, {abridge(lost)}, which is in other regions, so no prediction can score 1."
+    return [f"{warning} Leave regions_class_order out to write every value."] if lost else []

@@ -12,8 +12,10 @@ import numpy as np
 from medvit.data.case import Volume
 from medvit.data.files import entries, is_dicom_file
 from medvit.data.grids import TOLERANCE_VOXELS, check_shape
-from medvit.data.itk import LPS_TO_RAS
+from medvit.data.itk import LPS_TO_RAS, read_header, read_voxels
 from medvit.errors import MedvitError, abridge
+
+_JPEG_EXTENDED = "1.2.840.10008.1.2.4.51"
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,12 @@ def read_dicom(path: Path, dtype: type | None) -> Volume:
     places = zip(frames, np.argsort(order), strict=True)
     for file in files:
         with _opened(file, pixels=True) as image:
-            for plane, (frame, depth) in zip(_stored_values(image).reshape(-1, y, x, channels), places, strict=False):
-                data[..., depth] = plane.T * np.float64(frame.rescale[0]) + frame.rescale[1]
+            # pydicom's decoders refuse 12-bit lossy JPEG. ITK's takes it, and applies the rescale itself.
+            by_itk = image.file_meta.TransferSyntaxUID == _JPEG_EXTENDED
+            planes = read_voxels(read_header(file, "GDCMImageIO"), dtype).T if by_itk else _stored_values(image)
+            for plane, (frame, depth) in zip(planes.reshape(-1, y, x, channels), places, strict=False):
+                slope, intercept = (1, 0) if by_itk else frame.rescale
+                data[..., depth] = plane.T * np.float64(slope) + intercept
     return Volume(data, affine, warnings=notes)
 
 
@@ -71,6 +77,8 @@ def _opened(file: Path, pixels: bool) -> Iterator[Any]:
         yield content
     except (MedvitError, MemoryError, PermissionError):
         raise
+    except NotImplementedError as error:
+        raise MedvitError(f"{file} is compressed in a way that cannot be read. Export it uncompressed.") from error
     except Exception as error:  # pydicom raises whatever its parser meets
         reason = " ".join(str(error).split())[:160].rstrip(".")
         raise MedvitError(

@@ -17,6 +17,7 @@ from medvit.errors import MedvitError, abridge, check_choice
 LABEL_GRIDS = ("strict", "resample", "voxels")
 _ROUNDING = 0.01
 _MAX_SCALED_ROUNDING = 0.45
+_SQUEEZED_STEPS = 100  # a writer that chose the scale factor has spread the labels over its type's range
 _BY_VOXEL = "It has its image's size: if it was drawn on those voxels, set label_grid: voxels."
 
 
@@ -58,9 +59,15 @@ def _as_integers(data: np.ndarray, path: Path, step: float = 0.0) -> np.ndarray:
     """Integers that were squeezed through a scale factor come back up to one `step` off."""
     if data.dtype.kind == "f":
         tolerance = _ROUNDING
-        # In a probability map, several stored values round to one label.
-        if step and len(found := np.unique(data)) == len(np.unique(np.rint(found))):
-            tolerance = max(min(1.001 * step, _MAX_SCALED_ROUNDING), _ROUNDING)
+        found = np.unique(data) if step else np.zeros(0)
+        apart = len(found) == len(np.unique(np.rint(found)))  # in a probability map, several round to one label
+        if step and np.ptp(found) >= _SQUEEZED_STEPS * step:
+            tolerance = max(min(1.001 * step, _MAX_SCALED_ROUNDING), _ROUNDING) if apart else _ROUNDING
+        elif step and not (apart and np.allclose(found, np.rint(found), atol=_ROUNDING, rtol=0)):
+            raise MedvitError(
+                f"{path} holds fractional values, since its scl_slope is {step:.4g}, perhaps from its image's header. "
+                "Save it with a slope of 1."
+            )
         for plane in np.moveaxis(data, -1, 0):
             if not np.isfinite(plane).all():
                 raise MedvitError(f"{path} holds NaN or infinite values. Labels must be whole numbers.")

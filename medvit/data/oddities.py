@@ -14,6 +14,7 @@ from medvit.data.body import AIR_HU
 from medvit.data.case import Volume
 from medvit.data.plan import Plan
 from medvit.data.survey import Facts
+from medvit.errors import abridge
 
 MIN_CASES = 4
 SPREADS = 3
@@ -33,7 +34,23 @@ def odd_cases(facts: Mapping[str, Facts], names: Mapping[int, str], plan: Plan |
     if len(cases) < MIN_CASES or len({len(case.ranges) for case in cases}) > 1:
         return []
     found = [*_geometry(cases), *_intensities(cases, plan), *_labels(cases, names)]
-    return [f"{ids[index]}: {sentence}" for index, sentence in sorted(found, key=lambda pair: pair[0])]
+    named = [f"{ids[index]}: {sentence}" for index, sentence in sorted(found, key=lambda pair: pair[0])]
+    return [*named, *_partly_contoured(facts, names)]
+
+
+def _partly_contoured(facts: Mapping[str, Facts], names: Mapping[int, str]) -> Iterator[str]:
+    """An organ, which has one part and a steady size, that too many masks lack for each to count as odd."""
+    values = sorted({value for case in facts.values() for value in case.parts})
+    for value in values if len(values) > 1 and len(facts) >= 5 * MIN_CASES else ():
+        having = [case for case in facts.values() if value in case.parts]
+        small, large = np.percentile([case.voxels[value] * np.prod(case.spacing) for case in having], [25, 75])
+        is_organ = large < 2 * small and np.median([case.parts[value] for case in having]) == 1
+        if is_organ and 0.25 <= len(having) / len(facts) < USUAL_SHARE:
+            lacking = [name for name, case in facts.items() if value not in case.parts]
+            yield (
+                f"{len(lacking)} of {len(facts)} masks lack {names.get(value, f'the value {value}')} "
+                f"({abridge(lacking)}). If it is in those scans, it is taught and scored as background."
+            )
 
 
 def outliers(values: np.ndarray, margin: float) -> np.ndarray:
@@ -52,6 +69,20 @@ def _minority(flags: np.ndarray) -> np.ndarray:
     """The indices of the few that differ from the rest."""
     usual = flags.mean() > 0.5
     return np.flatnonzero(flags != usual) if (flags == usual).mean() >= 0.7 else np.zeros(0, int)
+
+
+def _is_no_ct(own: Range) -> bool:
+    """A crop of CT may hold no air, but it then holds fat, or little beside soft tissue."""
+    low, middle, high = own
+    return bool(low > -50 and not (0 < middle < 100 and high < 900))
+
+
+def _beyond_a_gap(values: np.ndarray, gap: float) -> np.ndarray:
+    """The indices of the smaller of two groups with nothing between them. It may be too large for `outliers`."""
+    ordered = np.sort(values)
+    widest = int(np.diff(ordered).argmax())
+    upper = values > ordered[widest]
+    return np.flatnonzero((upper == (upper.mean() <= 0.5)) & (ordered[widest + 1] - ordered[widest] > gap))
 
 
 def _mm(values: Sequence[float] | np.ndarray) -> str:
@@ -84,7 +115,11 @@ def intensity_cause(own: Range, usual: Range) -> str:
 def _geometry(cases: Sequence[Facts]) -> Iterator[tuple[int, str]]:
     spacings = np.array([case.spacing for case in cases])
     extents, usual = spacings * [case.shape for case in cases], np.median(spacings, axis=0)
-    odd = outliers(np.log(spacings), np.log(ODD_SPACING))
+    odd = np.union1d(
+        outliers(np.log(spacings), np.log(ODD_SPACING)), _beyond_a_gap(np.log(spacings.min(1)), np.log(FAR_SCALE))
+    )
+    if (unit := (spacings == 1).all(1)).mean() <= 1 - USUAL_SHARE:  # what a header without a spacing reads as
+        odd = np.union1d(odd, np.intersect1d(np.flatnonzero(unit), outliers(np.log(spacings), np.log(1.2))))
     for i in odd:
         yield (
             i,
@@ -103,8 +138,7 @@ def _intensities(cases: Sequence[Facts], plan: Plan | None) -> Iterator[tuple[in
         ranges = np.array([case.ranges[channel] for case in cases])
         usual, spans, is_ct = np.median(ranges, axis=0), ranges[:, 2] - ranges[:, 0], ranges[:, 0] < AIR_HU
         name = f"the intensities of channel {channel}" if len(cases[0].ranges) > 1 else "its intensities"
-        # A crop of CT may hold no air, but it then holds fat, or little beside soft tissue.
-        odd = {i for i in _minority(is_ct) if is_ct[i] or (ranges[i, 0] > -50 and not 0 < ranges[i, 1] < 100)}
+        odd = {i for i in _minority(is_ct) if is_ct[i] or _is_no_ct(ranges[i])}
         odd |= {i for i in _minority(spans == 0) if spans[i] == 0}
         # Standardising each scan removes its scale, which in MRI is arbitrary.
         if (plan.channels[channel].normalization != "zscore") if plan else is_ct.mean() > 0.5:
@@ -188,7 +222,7 @@ def surprises(plan: Plan, scan: Volume, ranges: Sequence[Range]) -> Iterator[str
             slack = (channel.seen_high[0] - channel.seen_low[1]) / 2
             far = low > channel.seen_low[1] + slack or high < channel.seen_high[0] - slack
             far |= high > channel.seen_high[1] + 2 * FAR_SCALE * abs(slack)
-            far |= channel.seen_low[1] < AIR_HU and low > -50 and not 0 < middle < 100
+            far |= channel.seen_low[1] < AIR_HU and _is_no_ct((low, middle, high))
         if far:
             usual = np.array([np.mean(channel.seen_low), 0, np.mean(channel.seen_high)])
             cause = intensity_cause((low, middle, high), usual)

@@ -18,11 +18,12 @@ def fill_padding(channel: np.ndarray, sample: np.ndarray) -> None:
     darkest = np.percentile(real, 0.5)
     fill = AIR_HU if darkest < FAT_HU else real.min()
     # A flat value far from all others is no signal. A bright one is, in anything but CT.
-    if _is_flat(sample < BELOW_AIR_HU, sample == low):
+    if _is_flat(sample[sample < BELOW_AIR_HU], sample.size):
         channel[channel < BELOW_AIR_HU] = fill
-    if darkest < FAT_HU and _is_flat(sample > ABOVE_BONE_HU, sample == high):
+    if darkest < FAT_HU and _is_flat(sample[sample > ABOVE_BONE_HU], sample.size):
         channel[channel > ABOVE_BONE_HU] = fill
 
 
-def _is_flat(beyond: np.ndarray, extreme: np.ndarray) -> bool:
-    return bool(beyond.mean() > MIN_SHARE and extreme.mean() > beyond.mean() / 2)
+def _is_flat(beyond: np.ndarray, total: int) -> bool:
+    """Resampling leaves ripples along its edge."""
+    return bool(beyond.size > MIN_SHARE * total and np.isclose(beyond, np.median(beyond), rtol=0.01).mean() > 0.4)

@@ -2,15 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import combinations, count
 from pathlib import Path
 
 import numpy as np
 
-from medvit.data.case import Manifest, Volume
+from medvit.data.case import Case, Manifest, Volume
 from medvit.data.itk import header_text
 from medvit.errors import MedvitError, abridge
 
@@ -61,8 +61,14 @@ def number_segments(manifest: Manifest, known: Mapping[int, str] | None = None) 
     keys = {key for key, _ in seen}
     declared = {value: name for value, name in (manifest.label_names if known is None else known).items() if value}
     values = {name_key(name): value for value, name in declared.items() if name_key(name) in keys}
+    matched = bool(values)
+    values |= {
+        key: value
+        for key, value in (("background", 0), ("ignore", manifest.ignore_label))
+        if key in keys and value is not None
+    }
     # Names that match none of the declared ones leave the numbers to speak.
-    taken = {0, manifest.ignore_label, *(declared if values else ())}
+    taken = {0, manifest.ignore_label, *(declared if matched else ())}
     for (key, value), _ in seen.most_common():
         if key not in values and value not in taken:
             values[key] = value
@@ -75,7 +81,10 @@ def number_segments(manifest: Manifest, known: Mapping[int, str] | None = None) 
         replace(case, segments=tuple(sorted({(key := name_key(s.name), values[key]) for s in listed.get(case.id, ())})))
         for case in manifest.cases
     )
-    problems, warnings = manifest.problems, manifest.warnings
+    problems, warnings = manifest.problems, (*manifest.warnings, *_exclusive_names(cases, names))
+    if 0 in names:
+        warnings += (f"The segment {names[0]} is taken for the background, and is not scored.",)
+    names = {value: name for value, name in names.items() if value not in (0, manifest.ignore_label)}
     if unknown := [names[value] for value in sorted(set(names) - set(declared))] if declared else []:
         problems += (
             f"The segments {abridge(unknown)} are none of {abridge(list(declared.values()), 20)}. Rename them.",
@@ -85,6 +94,17 @@ def number_segments(manifest: Manifest, known: Mapping[int, str] | None = None) 
     return replace(
         manifest, cases=cases, label_names={**names, **manifest.label_names}, problems=problems, warnings=warnings
     )
+
+
+def _exclusive_names(cases: Sequence[Case], names: Mapping[int, str]) -> list[str]:
+    holders = {value: {case.id for case in cases if value in dict(case.segments).values()} for value in names if value}
+    pairs = [
+        f"{names[a]} ({len(holders[a])} cases) and {names[b]} ({len(holders[b])})"
+        for a, b in combinations(sorted(holders), 2)
+        if not holders[a] & holders[b]
+    ]
+    warning = f"These segments never share a case, and each becomes a class: {abridge(pairs)}."
+    return [f"{warning} If two mean one structure, give them one name."] if pairs else []
 
 
 def merge_segments(volume: Volume, path: Path, values: Mapping[str, int]) -> Volume:

@@ -21,7 +21,7 @@ from medvit.data.parts import are_lesions, label_parts, structures
 from medvit.data.volumes import read_image, source_files
 from medvit.errors import MedvitError
 
-SURVEY_VERSION = 5
+SURVEY_VERSION = 6
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -105,6 +105,11 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         for value, _, structure in structures(labels, sorted(set(centres) - {ignore_label or 0})):
             thickness_mm[value] = _thickness_mm(structure, image.spacing)
             parts[value] = int(are_lesions(label_parts(structure)[1]).sum())
+            if ignore_label not in centres and _skips_slices(structure):
+                warnings += (
+                    f"{case.mask} has the value {value} on single slices with empty ones between, which are taught "
+                    "and scored as background. If they were not annotated, give them a value and set ignore_label.",
+                )
     else:
         thumbnail = _thumbnail(image.data)
     levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
@@ -143,6 +148,15 @@ def _measure_labels(labels: np.ndarray, path: Path) -> tuple[dict[int, int], dic
         means.insert(0, (np.bincount(index, position) / counts + 0.5) / size - 0.5)
     voxels = {0: labels.size - int(counts.sum()), **dict(zip(values.tolist(), counts.tolist(), strict=True))}
     return voxels, dict(zip(values.tolist(), map(tuple, np.transpose(means).tolist()), strict=True))
+
+
+def _skips_slices(mask: np.ndarray) -> bool:
+    for others in ((1, 2), (0, 2), (0, 1)):
+        areas = mask.sum(others)
+        gaps = np.diff(np.flatnonzero(areas))
+        if len(gaps) >= 2 and gaps.min() > 1 and gaps.max() <= 2 * gaps.min() and np.median(areas[areas > 0]) >= 9:
+            return True
+    return False
 
 
 def _thickness_mm(mask: np.ndarray, spacing: Sequence[float]) -> float:

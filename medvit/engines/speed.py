@@ -1,9 +1,11 @@
 """How quickly a network trains on the device at hand, and how much memory it takes."""
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,6 +17,7 @@ from medvit.engines.runtime import autocast, keep_freed_memory
 
 BUSY_SECONDS = 0.04  # a pass this long is bound by arithmetic, so larger ones take time in proportion
 TIMED_PASSES, TIMED_SECONDS = 3, 1.5
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 PREDICTION_SHARE = 0.3  # of a training pass
 
 
@@ -85,4 +88,6 @@ def total_memory(device: torch.device) -> int:
     """In bytes. What is free would vary from one start to the next, and the plan with it."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    total = min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else math.inf)
+    return int(total) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -340,9 +340,7 @@ class Trainer(SupervisedTrainer):
             if has_exploded(self.tally.loss, self.tally.first_loss):
                 raise diverged(self.tally.steps, self.tally.loss)
         weights_are_good = skips_in_a_row > 0 and self.check_weights()
-        if skips_in_a_row >= MAX_SKIPS_IN_A_ROW or (
-            self.done and skips_in_a_row == self.tally.steps and self.precision != "fp16"
-        ):
+        if skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             cases = sorted({case for batch in ranks.gather(self.state.batch["case"]) for case in batch})
             error = Diverged(
                 f"The loss was not finite for {int(skips_in_a_row)} steps in a row, last on the cases "
@@ -350,6 +348,11 @@ class Trainer(SupervisedTrainer):
             )
             error.weights_are_good = weights_are_good
             raise error
+
+    def check_ending(self) -> None:
+        """Raises if the last steps were all skipped, and nothing shows that the weights still work."""
+        if self._recent[2] >= min(2, self.tally.steps) and not self.check_weights():
+            raise diverged(self.tally.steps, float("nan"))
 
     def _catch_up(self, engine: Any) -> None:
         if self.tally.validation_owed:

@@ -94,16 +94,18 @@ class Validation:
     Args:
         interval: in epochs. `auto` is each tenth of the budget; a timed run passes over a turn while validation has
             taken more than a tenth of its time.
-        thrifty: leave the last weights to the final scores, unless they compete with earlier ones. With `auto`, a
-            timed run also counts validation against its budget, and scores only as many cases as fit.
+        thrifty: leave the last weights to the final scores. With `auto`, a timed run also counts validation against
+            its budget, and scores only as many cases as fit. Neither holds where validation picks the weights or stops
+            the run, which needs every case.
     """
 
     def __init__(self, validator: Validator, interval: int | str = "auto", thrifty: bool = False) -> None:
         self.validator, self.interval, self.thrifty = validator, interval, thrifty
 
     def attach(self, trainer: Trainer) -> None:
-        trainer.counts_validation = self.thrifty and self.interval == "auto" and bool(trainer.schedule.max_minutes)
         self._decides = trainer.weights.final == "best" or trainer.weights.patience is not None
+        timed = self.interval == "auto" and bool(trainer.schedule.max_minutes)
+        trainer.counts_validation = self.thrifty and timed and not self._decides
         for event in BETWEEN_STEPS:
             trainer.add_event_handler(event, self._after_step)
         # A validation can outlast the notice that a scheduler gives.
@@ -122,17 +124,21 @@ class Validation:
             return False
         return int(trainer.progress * AUTO_VALIDATIONS) > int(tally.validated_at * AUTO_VALIDATIONS)
 
-    def _fit_to_budget(self, trainer: Trainer) -> None:
-        """Time one case on each rank, and from that choose how many every validation of this run scores."""
+    def _run(self, trainer: Trainer) -> None:
+        """Within a budget, the first validation times one case on each rank, and so decides how many they all score."""
         validator, tally, fewest = self.validator, trainer.tally, self.validator.scorer.fewest_cases
-        if not tally.validation_cases and len(validator.dataset) > fewest:
+        if trainer.counts_validation and not tally.validation_cases and len(validator.dataset) > fewest:
             validator.choose(ranks.world_size())
             start = time.perf_counter()
-            validator.run()
+            validator.run(max(trainer.state.epoch, 1))
             allowed = TURN_SHARE * 60 * (trainer.schedule.max_minutes or 0)
             rounds = max(int(allowed / ranks.highest(time.perf_counter() - start)[0]), 1)
             tally.validation_cases = max(rounds * ranks.world_size(), fewest)
-        validator.choose(tally.validation_cases or fewest)
+            if tally.validation_cases == ranks.world_size():
+                return
+        if trainer.counts_validation:
+            validator.choose(tally.validation_cases or fewest)
+        validator.run(max(trainer.state.epoch, 1))
 
     def _after_step(self, trainer: Trainer) -> None:
         if not self._is_due(trainer):
@@ -142,9 +148,7 @@ class Validation:
         tally = trainer.tally
         with trainer.paused("validation_seconds"), trainer.weights.averaged():
             ranks.copy_buffers_from_first(trainer.network)
-            if trainer.counts_validation and not self._decides:
-                self._fit_to_budget(trainer)
-            self.validator.run(max(trainer.state.epoch, 1))
+            self._run(trainer)
             score = self.validator.scores.get(self.validator.scorer.name)
             if score is not None:
                 trainer.weights.record(score, tally.steps)

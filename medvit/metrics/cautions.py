@@ -30,6 +30,7 @@ def unlearnt_warning(names: Sequence[str], segments: bool, training: Mapping[str
         remedy = f"Training had only {training['steps']:,} steps. Raise max_minutes or max_epochs{smaller}."
     else:
         remedy = f"Check the labels with medvit inspect. Then add cases of it{finer}."
+    remedy += " If you set learning_rate, lower it." * (training is not None)
     return f"{abridge(names, 12)} {'was' if len(names) == 1 else 'were'} not learnt ({sign}). {remedy}"
 
 

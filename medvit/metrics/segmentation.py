@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from medvit.data.body import bounding_box
 from medvit.data.parts import are_lesions, label_parts
@@ -54,7 +55,7 @@ def score_case(
         hd95_mm, surface_dice = None, overlap
         if in_prediction and in_truth:
             hd95_mm, surface_dice = _surface_scores(predicted, true, spacing, tolerance_mm)
-        parts, sizes = label_parts(true)
+        parts, sizes = label_parts(true if counted is None else _bridged(true, counted[box]))
         lesions, touched = are_lesions(sizes), np.bincount(parts[predicted], minlength=len(sizes) + 1)[1:] > 0
         rows.append(
             {
@@ -80,6 +81,13 @@ def _mask(labels: np.ndarray, values: Sequence[int], counted: np.ndarray | None)
     for value in values:
         mask |= labels == value
     return mask if counted is None else mask & counted
+
+
+def _bridged(true: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Each ignored voxel takes the nearest annotated one's value, so that sparse slices of a lesion are one part."""
+    if counted.all() or not true.any():
+        return true
+    return true[*ndimage.distance_transform_edt(~counted, return_distances=False, return_indices=True)]
 
 
 def _surface_scores(

@@ -33,6 +33,7 @@ class _Run:
     settings: Mapping[str, Any] | None
     seed: Any
     training: Mapping[str, Any]
+    rows: Sequence[Mapping[str, Any]]
 
 
 def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
@@ -56,7 +57,7 @@ def compare(runs: Sequence[Path], output_dir: Path | None = None) -> Comparison:
         if group is not groups[0]:
             reference, other = ([run.statistic for run in side] for side in (groups[0], group))
             difference, interval = paired_difference(reference, other, units)
-            if difference:
+            if difference is not None and any(run.rows != groups[0][0].rows for run in (*groups[0], *group)):
                 interval = for_few(interval, difference, len(set(units)), (-1, 1))
         minutes = [run.training["minutes"] for run in group if run.training.get("minutes") is not None]
         entries.append(
@@ -100,7 +101,7 @@ def _load(folder: Path) -> _Run:
         raise MedvitError(f"{folder} has no {headline.key} to compare. The notes in its summary.json say why.")
     seed = settings.pop("seed", None) if settings else None
     training = summary.get("training") or {}
-    return _Run(folder, summary["task"], classes, truth, statistic, units, score, settings, seed, training)
+    return _Run(folder, summary["task"], classes, truth, statistic, units, score, settings, seed, training, rows)
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

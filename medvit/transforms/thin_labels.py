@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 
 from medvit.data.parts import are_lesions, label_parts, structures
@@ -33,6 +34,7 @@ def resize_keeping_thin(labels: Tensor, shape: list[int]) -> tuple[Tensor, dict[
         targets = np.ravel_multi_index(
             [h[at + span.start] for h, at, span in zip(holders, where, box, strict=True)], shape
         )
+        _restore_branches(result, index, targets)
         groups = np.split(targets[np.argsort(parts[where], kind="stable")], sizes.cumsum()[:-1])
         found += [(len(group), index, group, counts) for group, counts in zip(groups, are_lesions(sizes), strict=True)]
     flat, lost = result.reshape(-1), dict[int, int]()
@@ -45,3 +47,15 @@ def resize_keeping_thin(labels: Tensor, shape: list[int]) -> tuple[Tensor, dict[
         if counts and not (flat[targets] == index).any():
             lost[index] = lost.get(index, 0) + 1
     return torch.from_numpy(result), lost
+
+
+def _restore_branches(result: np.ndarray, index: int, targets: np.ndarray) -> None:
+    """Paint the stretches of a class, such as a thin vessel off a thick one, of which nothing is left nearby."""
+    places = np.unravel_index(targets, result.shape)
+    starts = [max(int(at.min()) - 1, 0) for at in places]
+    view = result[*(slice(start, int(at.max()) + 2) for start, at in zip(starts, places, strict=True))]
+    wanted = np.zeros(view.shape, bool)
+    wanted[*(at - start for start, at in zip(starts, places, strict=True))] = True
+    stranded = wanted & ~ndimage.maximum_filter(view == index, 3)
+    if stranded.any():
+        view[wanted & ndimage.maximum_filter(stranded, 3) & (view <= 0)] = index

@@ -101,3 +101,10 @@ def test_out_of_memory_names_the_settings_to_change(data, tmp_path, allocate):
         run.finish()
     # Nothing was saved, so the folder takes the new settings.
     assert Run(data, tmp_path, batch_size=1, accumulation_steps=2).trainer.loader.samples == 2
+
+
+def test_a_run_without_one_good_step_leaves_no_model(data, tmp_path):
+    for _ in range(2):
+        with pytest.raises(RunError, match="diverged"):
+            Run(data, tmp_path, val_interval=100).poison(range(9)).finish()
+    assert not (tmp_path / "models").exists()

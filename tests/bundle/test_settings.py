@@ -119,6 +119,7 @@ def test_values_mean_what_the_user_meant(key, given, meant):
         ({"roi_size": [32, 32]}, "one number, or three"),
         ({"device": "gpu"}, "Give auto, cpu, cuda"),
         ({"patient_regex": "("}, "not a regular expression"),
+        ({"normalization": ["ct", None]}, "An entry is blank"),
         ({"mixup": 0.2}, "mixup"),
         ({"seed": -1, "warmup": 2}, "2 problems"),
     ],

@@ -9,7 +9,7 @@ from medvit.bundle.commands import open_training
 from medvit.bundle.cross_validation import cross_validate
 from medvit.bundle.experiment import examine
 from medvit.data.case import Split
-from medvit.data.checks import channel_problems, label_problems, leaks
+from medvit.data.checks import channel_problems, label_problems, leaks, unpaintable_regions
 from medvit.data.survey import survey
 from medvit.errors import MedvitError
 from tests import synthetic
@@ -94,3 +94,10 @@ def test_cross_validation_finds_a_later_folds_copy_before_it_trains(tmp_path):
     with pytest.raises(MedvitError, match=f"{held_out[2].id}: is held out.* {held_out[3].id}"):
         cross_validate([], {**synthetic.QUICK, "dataset_dir": data, "output_dir": tmp_path / "run"})
     assert not (tmp_path / "run" / "fold_0").exists()
+
+
+def test_an_order_that_cannot_paint_crossing_regions_is_a_warning():
+    crossing = {"regions": {"a": [1, 3], "b": [2, 3]}}
+    assert "3 is written as 2" in unpaintable_regions(plan_with(range(4), **crossing, region_values=[1, 2]))[0]
+    assert not unpaintable_regions(plan_with(range(4), **crossing))
+    assert not unpaintable_regions(plan_with(range(4), regions={"a": [1, 2, 3], "b": [2, 3]}, region_values=[1, 2]))

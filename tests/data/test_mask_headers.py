@@ -59,3 +59,11 @@ def test_another_grid_is_recommended_for_resampling_and_its_losses_are_counted(t
     with pytest.raises(MedvitError, match="cannot fit it"):
         read(tmp_path, mask, "voxels")
     assert "1 part(s) of the value 1 fall between" in read(tmp_path, mask, "resample").warnings[0]
+
+
+@pytest.mark.parametrize("slope", [0.004, 0.78, 1.3, 2.2])
+def test_a_scale_factor_from_the_images_header_is_refused(tmp_path, slope):
+    mask = nib.Nifti1Image(MASK.clip(max=2), TURNED)
+    mask.header.set_slope_inter(slope, 0)
+    with pytest.raises(MedvitError, match="scl_slope"):
+        read(tmp_path, mask)

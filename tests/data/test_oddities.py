@@ -128,3 +128,27 @@ def test_real_sets_raise_no_alarm(real_data, tmp_path, name):
         for fold in range(count_folds(manifest, 5))
         for line in uneven_sides(manifest, facts, make_split(manifest, fold, 5))
     ] == []
+
+
+def test_a_large_group_in_other_units_is_named(usual, tmp_path):
+    others = facts_of(tmp_path, {f"m{i}": changed(zoom=1e-3) for i in range(7)})
+    assert {line.split(":")[0] for line in odd_cases(usual | others, NAMES) if "its spacing" in line} == set(others)
+
+
+def test_a_lost_intercept_is_found_where_most_of_the_scan_is_air(usual, tmp_path):
+    scan = changed(
+        lambda image: np.pad(image + 1024, [(8, 8)] * 2 + [(0, 0)], constant_values=24),
+        lambda mask: np.pad(mask, [(8, 8)] * 2 + [(0, 0)]),
+    )
+    assert "rescale intercept" in " ".join(odd_cases(usual | facts_of(tmp_path, {"odd": scan}), NAMES))
+
+
+def test_an_organ_that_many_masks_lack_is_one_warning(usual, tmp_path):
+    (without,) = facts_of(tmp_path, {"a": changed(mask=lambda mask: mask % 2)}).values()
+    facts = {f"{name}{i}": case for name, case in usual.items() for i in "ab"} | dict.fromkeys("uvwxyz", without)
+    assert [line[:24] for line in odd_cases(facts, NAMES)] == ["6 of 24 masks lack right"]
+
+
+def test_single_annotated_slices_without_an_ignore_label_are_a_warning(tmp_path):
+    scan = changed(mask=lambda mask: mask[:, :, 5:6] * (np.arange(16) % 4 == 0))
+    assert "set ignore_label" in facts_of(tmp_path, {"a": scan})["a"].warnings[0]

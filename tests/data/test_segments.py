@@ -88,3 +88,10 @@ def test_slicers_own_files(real_data):
     sphere = nrrd.read(str(cases[1].mask))[0][1] > 0
     assert np.array_equal(flat, nrrd.read(str(cases[0].mask))[0])
     assert np.array_equal(flat[~sphere], layered[~sphere]) and layered.max() == 8
+
+
+def test_other_spellings_and_a_background_segment_are_warnings(mixed):
+    save_case(mixed, "e", ("liver", 0, 1, LIVER), ("leison", 0, 2, LESION), ("Background", 0, 3, np.s_[7:]))
+    manifest = read_manifest(mixed)
+    assert "lesion (4 cases) and leison (1)" in manifest.warnings[0] and "Background is taken" in manifest.warnings[1]
+    assert not masks(manifest)[-1].data[0, 7:].any() and list(manifest.label_names.values()).count("Background") == 0

@@ -109,3 +109,13 @@ def test_a_gantry_tilt_does_not_add_volume():
     sheared = Volume(EMPTY[None], np.array([[1, 0, 0, 0], [0, -1, 3, 0], [0, 0, 4, 0], [0, 0, 0, 1.0]]))
     row = one(bar(0, 10), bar(0, 10), sheared.spacing, voxel_mm3=sheared.voxel_mm3)
     assert row["truth_ml"] == row["predicted_ml"] == pytest.approx(10 * 10 * 40 / 1000)  # base times height
+
+
+def test_lesions_are_counted_across_ignored_slices():
+    truth = np.full((12, 12, 11), 9)
+    truth[:, :, ::5] = 0
+    truth[1:4, 1:4, ::5] = truth[8:11, 8:11, ::5] = 1
+    predicted = np.zeros_like(truth)
+    predicted[1:4, 1:4] = 1
+    (row,) = score_case("a", predicted, truth, (1, 1, 1), {"tumour": [1]}, ignore_label=9)
+    assert (row["lesions"], row["missed_lesions"]) == (2, 1)

@@ -43,3 +43,9 @@ def test_what_cannot_stay_is_a_warning_also_from_a_warm_cache(tmp_path):
     for built in (1, 0):
         cache = open_cache(tmp_path / "cache", [case], plan)
         assert cache.build() == built and cache.losses()[0].startswith("a: 1 part(s) of the mask value 1 vanish")
+
+
+def test_a_thin_branch_of_a_thick_part_stays_attached():
+    labels = torch.zeros(60, 30, 30, dtype=torch.int16)
+    labels[2:22, 4:24, 4:24], labels[22:56, 10, 10] = 1, 1
+    assert resize_keeping_thin(labels, [30, 15, 15])[0][1:28, 5, 5].all()
