@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/medvit train --dataset_dir data_samples --output_dir $(DEMO)/segmentation --max_minutes 1.25 --batch_size 1 --learning_rate 0.01
+	$(BIN)/medvit train --dataset_dir data_samples --output_dir $(DEMO)/segmentation --max_minutes 1.25
 	$(BIN)/medvit predict $(DEMO)/segmentation data_samples/images/phantom_01.nii.gz --output_dir $(DEMO)/masks
 	$(BIN)/medvit train --dataset_dir data_samples/classes.csv --output_dir $(DEMO)/classification --max_minutes 0.4
 	$(BIN)/medvit predict $(DEMO)/classification data_samples/images/phantom_01.nii.gz --output_dir $(DEMO)/classes

@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "ablation")
-    parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results" / "ablation.md")
+    parser.add_argument("--output", type=Path, default=ROOT / "runs" / "ablation.md")
     args = parser.parse_args()
     multiprocessing.set_forkserver_preload(["medvit.bundle.commands", "medvit.bundle.training"])
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("forkserver")) as pool:

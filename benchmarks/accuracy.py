@@ -29,6 +29,7 @@ BACKBONES = ("iformer", "vit")
 SEEDS = (0, 1, 2)
 # The baselines cannot train in bf16 on a CPU, so no contender does.
 SAME_PRECISION = " --precision fp32" * (DEVICE == "cpu")
+PEER_BUDGET = f"--max_minutes 1.5{SAME_PRECISION}"
 SMALL, LARGE = "8,16,32,64", "16,32,64,128"
 
 
@@ -62,15 +63,15 @@ class Trial:
 def trials() -> Iterator[Trial]:
     for minutes in (1, 5, 15):
         yield Trial(f"openkbp/defaults/{minutes:02d}", OPENKBP, f"--max_minutes {minutes}")
-    yield Trial("openkbp/fold_1", OPENKBP, "--max_minutes 5 --fold 1")
     yield Trial("openkbp/vit", OPENKBP, "--max_minutes 5 --model vit_tiny")
-    yield Trial("openkbp/without_growth", OPENKBP, "--max_minutes 2 --model iformer_micro --roi_size 48")
+    yield Trial("peers/fixed_patch/0", OPENKBP, f"{CONTENDERS['iformer']} --roi_size 48 {PEER_BUDGET}")
     for setting in TUNING:
         arguments = f"{dynunet(*setting)} --max_minutes 1 --tta false --overlap 0.25{SAME_PRECISION}"
         yield Trial(f"tuning/{'/'.join(map(str, setting))}", OPENKBP, arguments)
     for seed, (name, arguments) in itertools.product(SEEDS, CONTENDERS.items()):
-        yield Trial(f"peers/{name}/{seed}", OPENKBP, f"{arguments} --max_minutes 2{SAME_PRECISION} --seed {seed}")
+        yield Trial(f"peers/{name}/{seed}", OPENKBP, f"{arguments} {PEER_BUDGET} --seed {seed}")
     yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")
+    yield Trial("ixi/defaults", IXI, "--max_minutes 0.4", "cv")
     yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
     for model in BACKBONES:
         yield Trial(f"ixi/{model}", IXI, f"ixi_{model}", "cv")

@@ -65,6 +65,11 @@ def outliers(values: np.ndarray, margin: float) -> np.ndarray:
     return np.flatnonzero(((values < low - slack) | (values > high + slack)).any(1))
 
 
+def _doubt(cases: Sequence[Facts]) -> float:
+    """Widens a margin for what varies by nature, as a few cases understate that spread."""
+    return 1 + 6 / len(cases)
+
+
 def _minority(flags: np.ndarray) -> np.ndarray:
     """The indices of the few that differ from the rest."""
     usual = flags.mean() > 0.5
@@ -146,8 +151,8 @@ def _intensities(cases: Sequence[Facts], plan: Plan | None) -> Iterator[tuple[in
         for i in odd:
             own, others = (f"{each[0]:.4g} to {each[2]:.4g}" for each in (ranges[i], usual))
             yield i, f"{name} run from {own}, and the usual ones from {others}. {intensity_cause(ranges[i], usual)}"
-        inside = np.array([np.median(case.foreground[channel]) if case.parts else np.nan for case in cases])
-        for i in set(outliers((inside - ranges[:, 0]) / np.maximum(spans, 1e-9), ODD_CONTRAST)) - odd:
+        inside = np.array([np.mean(case.foreground[channel]) if case.parts else np.nan for case in cases])
+        for i in set(outliers((inside - ranges[:, 0]) / np.maximum(spans, 1e-9), ODD_CONTRAST * _doubt(cases))) - odd:
             yield (
                 i,
                 (
@@ -169,7 +174,7 @@ def _labels(cases: Sequence[Facts], names: Mapping[int, str]) -> Iterator[tuple[
                     yield i, f"{lack}. If it was not annotated, it is taught and scored as background."
         elif held[value] == 1 and len(cases) >= 2 * MIN_CASES:
             yield int(np.nanargmax(ml)), f"only its mask has {name}. It may be a slip, or another numbering."
-        for i in outliers(np.log(ml), np.log(ODD_VOLUME)):
+        for i in outliers(np.log(ml), np.log(ODD_VOLUME) * _doubt(cases)):
             sizes = f"{name} has {ml[i]:.3g} ml, and usually {np.nanmedian(ml):.3g}"
             yield i, f"{sizes}. The mask may be unfinished, inverted or numbered differently."
     yield from _swaps(cases, {value: name for value, name in named.items() if held[value] > len(cases) / 2})

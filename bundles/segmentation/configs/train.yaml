@@ -53,7 +53,7 @@ foreground_share: 0.75  # the share of patches that are placed on a structure
 val_interval: auto  # in epochs; auto is each tenth of the budget
 tta: true  # average the final predictions over the plan's mirror_axes
 overlap: 0.5  # of neighbouring sliding windows
-largest_component: auto  # auto keeps only a class's largest part where validation shows a gain; false never does
+largest_component: auto  # auto keeps only the largest part of one-part classes where that helps; false never does
 surface_tolerance_mm: 1.0  # for surface Dice
 
 # --- Machine ---
