@@ -351,7 +351,7 @@ class Trainer(SupervisedTrainer):
 
     def check_ending(self) -> None:
         """Raises if the last steps were all skipped, and nothing shows that the weights still work."""
-        if self._recent[2] >= min(2, self.tally.steps) and not self.check_weights():
+        if self._recent[2] >= (2 if self.tally.steps != 1 else 1) and not self.check_weights():
             raise diverged(self.tally.steps, float("nan"))
 
     def _catch_up(self, engine: Any) -> None:
