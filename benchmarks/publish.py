@@ -143,7 +143,7 @@ def plot() -> None:
     for i, (label, points) in enumerate(runs.items()):
         minutes, score, low, high = np.transpose(sorted(points))
         axes.errorbar(minutes + 0.15 * i, score, [score - low, high - score], fmt="o-", color=colour(i), label=label)
-    axes.set(xlabel="max_minutes", ylabel="OpenKBP mean Dice, fold 0, with 95% interval", xlim=(0, None))
+    axes.set(xlabel="max_minutes, on fold 0 of OpenKBP", ylabel="Mean Dice with 95% interval", xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=8, loc="lower right")
     save_figure(figure, DOCS / "images" / "time_to_accuracy.png")
