@@ -18,6 +18,8 @@ from medvit.data.case import Case
 from medvit.data.files import case_id
 from medvit.data.grids import MAX_VOXELS
 from medvit.data.masks import read_mask
+from medvit.data.oddities import FAR_SCALE as FAR_SCALE
+from medvit.data.oddities import FAR_SPACING as FAR_SPACING
 from medvit.data.oddities import surprises
 from medvit.data.orientation import to_ras
 from medvit.data.plan import Plan
