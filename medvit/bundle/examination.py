@@ -73,9 +73,10 @@ def examine(settings: TrainSettings, later_folds: Iterable[int] = ()) -> Finding
     except MedvitError as error:
         problems.append(str(error))
     # A continuous column is the cause of whatever else went wrong with its classes.
-    (problems if problems else warnings)[:0] = continuous_labels(manifest)
+    continuous = continuous_labels(manifest)
+    (problems if problems else warnings)[:0] = continuous
     warnings += odd_cases(facts, manifest.label_names, None if problems else plan)
-    if split is not None and not continuous_labels(manifest):
+    if split is not None and not continuous:
         warnings += uneven_sides(manifest, facts, split)
     warnings += unpaintable_regions(plan) if plan else []
     if plan is not None and plan.crop:

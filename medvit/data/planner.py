@@ -58,7 +58,7 @@ def make_plan(manifest: Manifest, split: Split, facts: Mapping[str, Facts], wish
     segments = manifest.task == "segmentation"
     labels = _mask_labels(manifest, facts, cases) if segments else _class_labels(manifest, classes, wishes)
     crop = segments and (_crop_pays(cases) if wishes.crop is None else wishes.crop)
-    spacing = np.array(wishes.spacing or typical_spacing(spacings))
+    spacing = np.array(wishes.spacing or _typical_spacing(spacings))
     if segments and wishes.spacing is None:
         spacing = _affordable_spacing(spacing, cases, crop, wishes.scan_voxels)
     spacing, roi_size = (_patch_grid if segments else _whole_grid)(extents, spacing, wishes)
@@ -128,7 +128,7 @@ def _class_labels(manifest: Manifest, training: Sequence[str | None], wishes: Wi
     return {"classes": names}
 
 
-def typical_spacing(spacings: np.ndarray) -> list[float]:
+def _typical_spacing(spacings: np.ndarray) -> list[float]:
     """The median. Along a thick axis the 10th percentile, so that the finer scans keep their slices."""
     median = np.median(spacings, axis=0)
     return np.where(median > THICK * median.min(), np.percentile(spacings, 10, axis=0), median).tolist()

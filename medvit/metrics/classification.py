@@ -168,10 +168,11 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
         overall, per_class = scorer.scores(weights)
         return [*overall.values(), *per_class["auc"]]
 
-    intervals = bootstrap(statistics, units_of(rows))
+    units = units_of(rows)
+    intervals = bootstrap(statistics, units)
     per_class = scorer.scores(scorer.everyone)[1]
-    floors = _least_intervals(scorer, units_of(rows))
-    if len(set(units_of(rows))) > 1:
+    if len(set(units)) > 1:
+        floors = _least_intervals(scorer, units)
         intervals = [spanning(drawn, least) for drawn, least in zip(intervals, floors, strict=True)]
     classes = {
         name: {

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from medvit.data.masks import label_type
 from medvit.data.orientation import from_ras
+from medvit.data.parts import label_parts
 from medvit.data.plan import Plan
 from medvit.transforms.resample import ROWS, resize_stream
 
@@ -48,9 +49,9 @@ def keep_largest(mask: np.ndarray, values: Iterable[int]) -> np.ndarray:
     mask = mask.copy()
     for value in values:
         for box in ndimage.find_objects((mask == value).view(np.uint8)):
-            parts, count = ndimage.label(mask[box] == value, np.ones((3, 3, 3)))
-            if count > 1:
-                largest = np.bincount(parts[parts > 0]).argmax()
+            parts, sizes = label_parts(mask[box] == value)
+            if len(sizes) > 1:
+                largest = sizes.argmax() + 1
                 mask[box][(parts > 0) & (parts != largest)] = 0
     return mask
 
