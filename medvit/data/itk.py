@@ -55,6 +55,14 @@ def affine_of(reader: Any) -> np.ndarray:
 
 
 def read_itk(path: Path, dtype: type | None) -> Volume:
+    """An NRRD or MetaImage file, in millimetres."""
+    from medvit.data.nrrd_files import read_nrrd  # That module builds on this one.
+
+    return read_nrrd(path, dtype) if path.suffix.lower() in (".nrrd", ".nhdr") else read_unconverted(path, dtype)
+
+
+def read_unconverted(path: Path, dtype: type | None) -> Volume:
+    """The file as ITK sees it, in the file's own units."""
     reader = read_header(path, "NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
     check_shape(path, reader.GetSize())
     oriented = re.search(r"^(space *:|(TransformMatrix|Orientation|Rotation) *=)", header_text(path), re.M | re.I)

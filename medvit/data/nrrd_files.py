@@ -8,7 +8,7 @@ import numpy as np
 
 from medvit.data.case import Volume
 from medvit.data.grids import check_shape
-from medvit.data.itk import header_text, read_itk
+from medvit.data.itk import header_text, read_unconverted
 from medvit.errors import MedvitError
 
 _MM_PER_UNIT = {
@@ -29,7 +29,8 @@ def read_nrrd(path: Path, dtype: type | None) -> Volume:
     letters = "".join(word[0] for word in re.findall(r"\w+", space)) if len(space) > 4 else space
     timed = letters.endswith("t") or ("spacedirections" in fields and "time" in fields.get("kinds", "").lower())
     # ITK takes any space that is not a patient's for LPS.
-    volume = _read_with_time(path, dtype, _TO_RAS.get(letters[:3], _TO_RAS["lps"])) if timed else read_itk(path, dtype)
+    to_ras = _TO_RAS.get(letters[:3], _TO_RAS["lps"])
+    volume = _read_with_time(path, dtype, to_ras) if timed else read_unconverted(path, dtype)
     affine, warnings = volume.affine.copy(), []
     # `space units` are those of the world's axes. Without a space, `units` are those of the array's.
     units = re.findall(r'"([^"]*)"|(\S+)', fields.get("spaceunits") or fields.get("units", ""))

@@ -23,7 +23,6 @@ from medvit.data.grids import check_shape, grid_difference, is_invertible, reord
 from medvit.data.itk import itk_files, read_itk
 from medvit.data.nifti import nifti_files, read_nifti
 from medvit.data.npz import open_array
-from medvit.data.nrrd_files import read_nrrd
 from medvit.errors import MedvitError
 
 
@@ -60,7 +59,7 @@ def read_file(path: Path, dtype: type | None = None) -> Volume:
         elif suffix in NIBABEL_SUFFIXES:
             volume = read_nifti(path, dtype)
         elif suffix in ITK_SUFFIXES:
-            volume = read_nrrd(path, dtype) if suffix in (".nrrd", ".nhdr") else read_itk(path, dtype)
+            volume = read_itk(path, dtype)
         else:
             raise MedvitError(f"{path} is not in a format that medvit reads: {FORMATS}.")
     except MedvitError:

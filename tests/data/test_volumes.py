@@ -14,6 +14,7 @@ from scipy.spatial.transform import Rotation
 from medvit.data.case import Case
 from medvit.data.files import case_id
 from medvit.data.inputs import find_images
+from medvit.data.itk import read_itk
 from medvit.data.volumes import read_image, source_files, write_volume
 from medvit.errors import MedvitError
 
@@ -306,3 +307,13 @@ def test_real_files_agree_with_an_independent_reader(real_data, subtests):
             assert volume.oriented == (case.id != "minimal")
             if volume.oriented:
                 np.testing.assert_allclose(volume.affine, affine, atol=1e-3)
+
+
+def test_read_itk_gives_millimetres(tmp_path):
+    path = tmp_path / "scan.nrrd"
+    header = (
+        "NRRD0004\ntype: uint8\ndimension: 3\nsizes: 2 2 2\nencoding: raw\nspace: RAS\n"
+        'space directions: (2,0,0) (0,3,0) (0,0,4)\nspace origin: (0,0,0)\nspace units: "cm" "cm" "cm"\n\n'
+    )
+    path.write_bytes(header.encode() + bytes(8))
+    assert np.allclose(read_itk(path, None).affine, np.diag([20, 30, 40, 1]))
