@@ -42,6 +42,10 @@ class StepLoader:
         """In each step of the present stage."""
         return (self.stage or self).batch_size * self.accumulation_steps
 
+    @samples.setter
+    def samples(self, count: int) -> None:
+        self.batch_size, self.accumulation_steps = count, 1
+
     def stage_at(self, progress: float) -> Stage | None:
         return next((stage for stage in self.stages if progress < stage.until), None)
 
