@@ -84,13 +84,19 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
+def is_dead_loader(error: BaseException) -> bool:
+    """torch raises this from a signal handler, so it can surface in any line, and within any other error."""
+    message = str(root_cause(error))
+    return "DataLoader worker" in message and "Caught" not in message
+
+
 @contextmanager
 def blaming(part: str, keys: str, batch: torch.Tensor) -> Iterator[None]:
     """What a replaceable part of the config raises on a batch becomes a message that names the keys to check."""
     try:
         yield
     except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
-        if isinstance(error, MedvitError) or _is_out_of_memory(error) or "gloo" in str(error):
+        if isinstance(error, MedvitError) or _is_out_of_memory(error) or is_dead_loader(error) or "gloo" in str(error):
             raise
         shape = "×".join(map(str, batch.shape))
         raise MedvitError(f"{part} failed on a batch of {shape}: {in_brief(error)}. Check {keys}.") from error

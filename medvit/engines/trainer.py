@@ -18,7 +18,7 @@ from medvit.engines import ranks
 from medvit.engines.divergence import Diverged, diverged, has_exploded, trial_loss
 from medvit.engines.loader import StepLoader
 from medvit.engines.losses import SegmentationLoss
-from medvit.engines.runtime import autocast, blaming, explain_out_of_memory, keep_freed_memory, seed_all
+from medvit.engines.runtime import autocast, blaming, explain_out_of_memory, is_dead_loader, keep_freed_memory, seed_all
 from medvit.engines.schedule import Schedule
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import RunError, abridge
@@ -188,7 +188,7 @@ class Trainer(SupervisedTrainer):
                     "The loader processes ran out of shared memory. Set num_workers: 0, or give a container more with "
                     "--shm-size."
                 ) from None
-            if "DataLoader worker" not in str(error) or "Caught" in str(error):
+            if not is_dead_loader(error):
                 raise
             raise RunError(
                 "A data loader process died, perhaps for lack of memory. Lower num_workers, and run the command again."

@@ -89,6 +89,17 @@ def test_a_dead_loader_is_an_error_and_leaves_no_process(data, tmp_path):
         assert not worker.is_alive()
 
 
+@pytest.mark.parametrize("part", ["network", "loss_function"])
+def test_a_loader_that_dies_during_a_pass_is_not_blamed_on_it(data, tmp_path, part):
+    def signal_handler(*_):
+        raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+    run = Run(data, tmp_path)
+    getattr(run.trainer, part).register_forward_pre_hook(signal_handler)
+    with pytest.raises(RunError, match="loader process died"):
+        run.finish()
+
+
 def raise_cuda_error():
     raise torch.OutOfMemoryError("CUDA out of memory")
 

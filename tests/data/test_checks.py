@@ -7,7 +7,7 @@ from sklearn.model_selection import KFold
 
 from medvit.bundle.commands import open_training
 from medvit.bundle.cross_validation import cross_validate
-from medvit.bundle.experiment import examine
+from medvit.bundle.examination import examine
 from medvit.data.case import Split
 from medvit.data.checks import channel_problems, label_problems, leaks, unpaintable_regions
 from medvit.data.survey import survey
