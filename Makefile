@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bundles
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bundles: $(INSTALLED)
+	$(BIN)/python -c "from medvit.tasks.bundles import write_bundles; write_bundles()"
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(DATA)

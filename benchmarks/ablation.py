@@ -7,7 +7,7 @@ from pathlib import Path
 
 import medvit
 from medvit.atomic import write_text
-from medvit.reports.compare import compare
+from medvit.commands.compare import compare
 
 ROOT = Path(__file__).parents[1]
 ABLATIONS = ("no_conv", "no_maxpool", "no_attention", "attention_only", "ramp_flat", "ramp_falling")
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "ablation")
     parser.add_argument("--output", type=Path, default=ROOT / "runs" / "ablation.md")
     args = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["medvit.bundle.commands", "medvit.bundle.training"])
+    multiprocessing.set_forkserver_preload(["medvit.commands.train"])
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("forkserver")) as pool:
         runs = [
             pool.submit(

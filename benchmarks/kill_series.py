@@ -27,12 +27,12 @@ import torch
 import torch._dynamo  # optimisers import it on first use
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import medvit.bundle.training
+import medvit.commands.train
 import medvit.reports.tensorboard  # noqa: F401
 from benchmarks.timing import hardware
 from medvit.atomic import PARTIAL_PREFIX, write_json
-from medvit.bundle.files import bundle_configs
 from medvit.engines.checkpoints import list_checkpoints
+from medvit.tasks.bundles import bundle_configs
 from tests import synthetic
 
 DATA = {"segmentation": synthetic.segmentation_data, "classification": synthetic.classification_data}

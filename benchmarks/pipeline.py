@@ -21,7 +21,7 @@ from monai.data import CacheDataset, DataLoader, ThreadDataLoader, set_track_met
 
 from benchmarks import phantoms, timing
 from medvit.atomic import write_json
-from medvit.bundle.commands import open_training
+from medvit.bundle.workflows import open_training
 from medvit.data.parallel import count_cores
 from medvit.engines.runtime import keep_freed_memory
 from medvit.transforms import warp

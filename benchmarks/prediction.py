@@ -20,8 +20,8 @@ import medvit
 from benchmarks import phantoms, timing
 from medvit.atomic import write_json
 from medvit.data.plan import load_plan
-from medvit.data.volumes import read_file
 from medvit.engines.inferers import BATCH_VOXELS
+from medvit.io.volumes import read_file
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODEL, CLASSES, ROI, OVERLAP = "iformer_tiny", 14, (96, 96, 96), 0.5

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import ndimage
 
 SIZE, CASES, SEED = 96, 16, 0
-VALIDATION = 4
+VALIDATION, LARGE_ML = 4, 270
 GREY_STEP = 12  # few grey levels keep the files small
 
 
@@ -35,14 +35,17 @@ def phantom(rng: np.random.Generator, with_lesion: bool) -> tuple[np.ndarray, np
 
 def main(folder: Path) -> None:
     rng = np.random.default_rng(SEED)
-    entries, rows = [], ["image,label,split"]
+    entries, rows = [], ["image,label,split,lesion,large,organ_ml,organ"]
     for i in range(CASES):
         entry = {"image": f"images/phantom_{i:02d}.nii.gz", "label": f"labels/phantom_{i:02d}.nii.gz"}
-        for name, volume in zip(entry.values(), phantom(rng, i % 2 == 1), strict=True):
+        image, organ = phantom(rng, i % 2 == 1)
+        for name, volume in zip(entry.values(), (image, organ), strict=True):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             nib.save(nib.Nifti1Image(volume, np.diag([2.0, 2.0, 2.0, 1.0])), folder / name)
         entries.append(entry)
-        rows.append(f"{entry['image']},{['healthy', 'lesion'][i % 2]},{'val' if i < VALIDATION else 'train'}")
+        ml, words = organ.sum() * 8 / 1000, ["no", "yes"]
+        cells = entry["image"], ["healthy", "lesion"][i % 2], "val" if i < VALIDATION else "train", words[i % 2]
+        rows.append(",".join([*cells, words[int(ml > LARGE_ML)], f"{ml:.1f}", entry["label"]]))
     description = {
         "description": "Synthetic phantoms, made by make_samples.py",
         "labels": {"0": "background", "1": "organ"},

@@ -1,24 +1,86 @@
-"""3D transformers for CT and MRI volumes, as MONAI bundles."""
+"""3D transformers for CT and MRI volumes, as MONAI bundles.
+
+Each command has a function of its name here. Bad input raises `medvit.errors.MedvitError`, a ValueError. They import
+what they need when called, since torch and MONAI take seconds.
+"""
 
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from medvit.released import install
+
 __version__ = "0.1.0"
+install()
+
+Place = str | PathLike
 
 
-def train(*experiments: str | PathLike, **settings: Any) -> Path:
-    """`medvit train`: apply the experiment files, then the settings, and train. Returns the run folder.
+def train(*experiments: Place, **settings: Any) -> Path:
+    """Apply the experiment files, then the settings, and train. Returns the run folder."""
+    from medvit.commands.train import train
 
-    Bad input raises `medvit.errors.MedvitError`, a ValueError.
-    """
-    from medvit.bundle import commands  # torch and MONAI take seconds to import
-
-    return commands.train(experiments, settings)
+    return train(experiments, settings)
 
 
-def predict(run: str | PathLike, input: str | PathLike, output_dir: str | PathLike, **settings: Any) -> Path:
-    """`medvit predict`: predict a scan, a DICOM series or a folder with a trained run. Returns `output_dir`."""
-    from medvit.bundle import commands
+def cv(*experiments: Place, **settings: Any) -> Path:
+    """Train every fold, pool their scores, and make an ensemble. Returns its folder."""
+    from medvit.commands.cv import cross_validate
 
-    return commands.apply_run("inference", run, {**settings, "dataset_dir": input, "output_dir": output_dir})
+    return cross_validate(experiments, settings)
+
+
+def inspect(data: Place, *experiments: Place, **settings: Any) -> None:
+    """Check every file, and print a summary of the data and the plan."""
+    from medvit.commands.inspect import inspect_data
+
+    inspect_data(experiments, {**settings, "dataset_dir": data})
+
+
+def predict(run: Place, input: Place, output_dir: Place, **settings: Any) -> Path:
+    """Predict a scan, a DICOM series or a folder with a trained run. Returns `output_dir`."""
+    from medvit.bundle.workflows import apply_run
+
+    return apply_run("inference", run, {**settings, "dataset_dir": input, "output_dir": output_dir})
+
+
+def evaluate(run: Place, dataset_dir: Place, output_dir: Place, **settings: Any) -> Path:
+    """Score a run on a labelled data set. Returns `output_dir`."""
+    from medvit.bundle.workflows import apply_run
+
+    return apply_run("evaluate", run, {**settings, "dataset_dir": dataset_dir, "output_dir": output_dir})
+
+
+def explain(run: Place, image: Place, output_dir: Place, **settings: Any) -> Path:
+    """Draw Grad-CAM, attention and frequency spectra for one scan. Returns `output_dir`."""
+    from medvit.commands.explain import explain
+
+    return explain(Path(run), Path(image), {**settings, "output_dir": output_dir})
+
+
+def compare(*runs: Place, output_dir: Place | None = None) -> Any:
+    """One table of runs. Its `text()` and `rows()` give it to people and to programs."""
+    from medvit.commands.compare import compare
+
+    return compare(list(map(Path, runs)), None if output_dir is None else Path(output_dir))
+
+
+def export(run: Place, output_dir: Place) -> Path:
+    """Make a bundle to share, with ONNX and without any case id or path."""
+    from medvit.commands.export import export
+
+    return export(Path(run), Path(output_dir))
+
+
+def init(folder: Place) -> None:
+    """Write the bundles and experiments into a folder, for editing."""
+    from medvit.commands.init import copy_out
+
+    copy_out(Path(folder))
+
+
+def download(name: str, folder: Place) -> Path:
+    """Fetch a Decathlon task or a 3D MedMNIST set. Returns what to give as `dataset_dir`."""
+    from medvit.data.download import download
+
+    return download(name, Path(folder))

@@ -9,7 +9,7 @@ import typer
 
 import medvit
 from medvit.bundle.arguments import split_settings
-from medvit.bundle.exits import explain as explain_error
+from medvit.bundle.exits import explain_error
 from medvit.errors import MedvitError
 
 OPEN_ENDED = ("train", "cv", "inspect", "predict", "evaluate", "explain")  # take any `--key value` setting
@@ -45,17 +45,18 @@ def _options(
 def train(context: typer.Context, experiments: Experiments = None) -> None:
     """Train a model, or resume one.
 
-    Common settings: --model, --max_minutes, --max_epochs, --fold, --pretrained. All are in the bundle's train.yaml.
+    Common settings: --task, --label_column, --model, --max_minutes, --max_epochs, --fold, --pretrained.
+    All are in the bundle's train.yaml.
     """
-    from medvit.bundle import commands
+    from medvit.commands import train
 
-    commands.train(experiments or [], _parse(context.obj))
+    train.train(experiments or [], _parse(context.obj))
 
 
 @app.command(options_metavar="--dataset_dir DATA --output_dir RUN [--key value]...")
 def cv(context: typer.Context, experiments: Experiments = None) -> None:
     """Train every fold, pool their scores, and make an ensemble."""
-    from medvit.bundle.cross_validation import cross_validate
+    from medvit.commands.cv import cross_validate
 
     cross_validate(experiments or [], _parse(context.obj))
 
@@ -63,7 +64,7 @@ def cv(context: typer.Context, experiments: Experiments = None) -> None:
 @app.command(options_metavar="[--output_dir OUT] [--key value]...")
 def inspect(context: typer.Context, data: Path, experiments: Experiments = None) -> None:
     """Check every file, summarise the data and show the plan."""
-    from medvit.bundle.inspection import inspect_data
+    from medvit.commands.inspect import inspect_data
 
     inspect_data(experiments or [], {**_parse(context.obj), "dataset_dir": data})
 
@@ -71,25 +72,25 @@ def inspect(context: typer.Context, data: Path, experiments: Experiments = None)
 @app.command(options_metavar="--output_dir OUT [--key value]...")
 def predict(context: typer.Context, run: Run, input: Path) -> None:
     """Predict a scan, a DICOM series or a folder."""
-    from medvit.bundle import commands
+    from medvit.bundle import workflows
 
-    commands.apply_run("inference", run, {**_parse(context.obj), "dataset_dir": input})
+    workflows.apply_run("inference", run, {**_parse(context.obj), "dataset_dir": input})
 
 
 @app.command(options_metavar="--dataset_dir DATA --output_dir OUT [--key value]...")
 def evaluate(context: typer.Context, run: Run) -> None:
     """Score a run on a labelled test set."""
-    from medvit.bundle import commands
+    from medvit.bundle import workflows
 
-    commands.apply_run("evaluate", run, _parse(context.obj))
+    workflows.apply_run("evaluate", run, _parse(context.obj))
 
 
-@app.command(options_metavar="--output_dir OUT [--target CLASS] [--versus RUN]")
+@app.command(options_metavar="--output_dir OUT [--target CLASS] [--versus RUN] [--mask FILE]")
 def explain(context: typer.Context, run: Run, image: Path) -> None:
     """Draw Grad-CAM, attention and frequency spectra for one scan."""
-    from medvit.bundle import explanation
+    from medvit.commands import explain
 
-    explanation.explain(run, image, _parse(context.obj))
+    explain.explain(run, image, _parse(context.obj))
 
 
 @app.command()
@@ -98,34 +99,26 @@ def compare(
     output_dir: Annotated[Path | None, typer.Option("--output_dir", help="For CSV, Markdown and LaTeX.")] = None,
 ) -> None:
     """Make one table of runs, with paired intervals against the first."""
-    from medvit.reports import compare
-
-    print(compare.compare(runs, output_dir).text())
+    print(medvit.compare(*runs, output_dir=output_dir).text())
 
 
 @app.command()
 def export(run: Run, output_dir: Annotated[Path, typer.Option("--output_dir", help="A new folder.")]) -> None:
     """Make a bundle to share, with ONNX and without any case id or path."""
-    from medvit.bundle import export
-
-    export.export(run, output_dir)
+    medvit.export(run, output_dir)
 
 
 @app.command()
 def init(folder: Path) -> None:
     """Copy the bundles and experiments into a folder, for editing."""
-    from medvit.bundle.files import copy_out
-
-    copy_out(folder)
+    medvit.init(folder)
     print(f"Copied bundles/ and configs/ to {folder}.")
 
 
 @app.command()
 def download(name: Annotated[str, typer.Argument(help="Such as Task04_Hippocampus.")], folder: Path) -> None:
     """Fetch a Decathlon task or a 3D MedMNIST set."""
-    from medvit.data import download
-
-    print(f"Use --dataset_dir {download.download(name, folder)}")
+    print(f"Use --dataset_dir {medvit.download(name, folder)}")
 
 
 def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
@@ -134,7 +127,7 @@ def _parse(settings: dict[str, str | bool]) -> dict[str, Any]:
 
     from medvit.bundle.settings import TEXT_KEYS
 
-    texts: tuple[str, ...] = (*TEXT_KEYS, "target", "versus")
+    texts: tuple[str, ...] = (*TEXT_KEYS, "target", "versus", "mask")
     for key in texts:
         if settings.get(key) is True:
             raise MedvitError(f"--{key} needs a value.")

@@ -1,9 +1,11 @@
 """Messages for the person at the terminal. Of several processes, only the first speaks."""
 
+import logging
 import os
 import sys
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -55,3 +57,21 @@ def progress(items: Iterable[Item], description: str, total: int) -> Generator[I
 
 def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def times(values: Iterable[float], digits: int = 3) -> str:
+    """Such as 96×96×2.5."""
+    return "×".join(f"{value:.{digits}g}" if abs(value) < 10**digits else f"{value:.0f}" for value in values)
+
+
+@contextmanager
+def silenced(*names: str) -> Iterator[None]:
+    """These loggers pass on only errors, within the block."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

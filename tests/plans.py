@@ -7,6 +7,7 @@ from medvit.data.cache import Cache
 from medvit.data.case import Case
 from medvit.data.plan import Plan
 from medvit.data.survey import survey
+from medvit.tasks.task import find_task
 from medvit.transforms.preprocess import FitWhole, LoadCase, Normalize, Resample
 from tests import synthetic
 
@@ -43,3 +44,8 @@ def open_cache(folder, cases, plan):
     facts, problems = survey(cases, folder)
     assert not problems
     return Cache(folder, cases, facts, preprocessing(plan), plan.preprocessing_key())
+
+
+def make_plan(manifest, split, facts, wishes, **options):
+    task = find_task(manifest.task)
+    return task(task.options_type(**{"crop": "auto", **options})).plan(manifest, split, facts, wishes)

@@ -57,3 +57,31 @@ def classification_data(folder, cases=20, names=("healthy", "lesion")):
         index = i % len(names)
         save(folder / names[index] / f"case_{i:02d}.nii.gz", scan(rng, (1, 2)[:index])[0])
     return folder
+
+
+def table_data(folder, cases=20):
+    """Scans with a bright box of varying height, and on every second one a dark box. Returns their table.
+
+    `level` is the first box's brightness, and `dark` and `bright` are yes or no. Some cells are empty.
+    """
+    rng, rows = np.random.default_rng(0), [["image", "Level", "size", "dark", "bright", "mask", "Site", "note"]]
+    for i in range(cases):
+        image, mask, level = rng.normal(100, 2, SHAPE).astype(np.float32), np.zeros(SHAPE, np.uint8), 130 + 6 * i
+        image[3:11, 4:12, 4:12], mask[3:11, 4:12, 4:12] = level, 1
+        image[13:18, 4:12, 4:12] -= 90 * (i % 2)
+        save(folder / "images" / f"case_{i:02d}.nii.gz", image)
+        save(folder / "regions" / f"case_{i:02d}.nii.gz", mask)
+        dark = "" if i == 4 else [("no", "N", "0", "FALSE"), ("yes", "Y", "1.0", "True")][i % 2][i // 2 % 4]
+        bright = "Yes" if i >= cases / 2 else "no"
+        cells = [
+            "n/a" if i == 7 else level,
+            level / 1e6,
+            dark,
+            bright,
+            f"regions/case_{i:02d}.nii.gz",
+            f"{i:03d}",
+            "=1+1",
+        ]
+        rows.append([f"images/case_{i:02d}.nii.gz", *map(str, cells)])
+    (folder / "table.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    return folder / "table.csv"

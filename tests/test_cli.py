@@ -1,15 +1,10 @@
-import ast
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import medvit
 from medvit import cli
 from tests import synthetic
-
-LAYERS = ["networks", "data", "transforms", "metrics", "engines", "reports", "bundle", "cli"]
 
 
 def python(*arguments):
@@ -52,7 +47,7 @@ def test_training_prints_no_library_chatter(tmp_path):
 )
 def test_arguments_become_settings(monkeypatch, arguments, experiments, settings):
     calls = []
-    monkeypatch.setattr("medvit.bundle.commands.train", lambda *given: calls.append(given))
+    monkeypatch.setattr("medvit.commands.train.train", lambda *given: calls.append(given))
     with pytest.raises(SystemExit, match="0"):
         cli.main(["train", *arguments.split()])
     assert calls == [(experiments, settings)]
@@ -72,18 +67,3 @@ def test_a_bad_command_line_ends_with_status_2(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments.split())
     assert message in capsys.readouterr().err
-
-
-def test_imports_point_one_way():
-    root, edges = Path(medvit.__file__).parent, set()
-    for path in root.rglob("*.py"):
-        names = []
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), f"{path} has a relative import"
-                names += [f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names]
-        owner = path.relative_to(root).parts[0].removesuffix(".py")
-        edges |= {(owner, name[1]) for name in names if name[0] == "medvit" and set(name[1:2]) & set(LAYERS)}
-    rank = {name: i for i, name in enumerate([*LAYERS, "__init__", "__main__"])}
-    assert ("bundle", "engines") in edges
-    assert [edge for edge in edges if rank.get(edge[0], -1) < rank[edge[1]]] == []

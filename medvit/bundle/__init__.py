@@ -1,1 +1,1 @@
-"""Settings, the run folder and the commands that use them."""
+"""Settings, and the glue between MONAI's config and a task."""

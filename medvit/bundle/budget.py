@@ -1,18 +1,16 @@
 """Fitting the model, the patches, the batch and the spacing to the minutes and the device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from medvit.bundle.configure import Request
-from medvit.bundle.examination import Findings, examine, replan
-from medvit.bundle.files import bundle_configs
-from medvit.bundle.settings import AUTO, TrainSettings
-from medvit.bundle.syntax import references
-from medvit.data.documents import read_yaml
+from medvit.bundle.preflight import Findings, examine, replan
+from medvit.bundle.settings import TrainingSettings, task_for
+from medvit.console import times
 from medvit.data.plan import Plan
 from medvit.engines import growth
 from medvit.engines.runtime import blaming, choose_precision, explain_out_of_memory
@@ -20,9 +18,13 @@ from medvit.engines.schedule import Stage
 from medvit.engines.speed import Speed, measure_speed, total_memory
 from medvit.engines.trainer import MEMORY_ADVICE
 from medvit.errors import MedvitError
-from medvit.networks.factory import create_model, find_preset, size_multiple
+from medvit.io.configs import references
+from medvit.io.documents import read_yaml
+from medvit.networks.factory import backbone_type, create_model, find_preset, size_multiple
 from medvit.networks.grids import Size, product
 from medvit.networks.presets import USUAL_MODEL
+from medvit.tasks.bundles import bundle_configs
+from medvit.tasks.options import AUTO
 
 DEFAULT_EPOCHS = 100
 # Each model, and the most full-size steps of USUAL_MODEL that a budget holds where that one scores higher.
@@ -49,7 +51,7 @@ class Budget:
     speed: Speed | None = None
 
 
-def plan_run(request: Request[TrainSettings], processes: int = 1) -> tuple[Findings, Budget | None]:
+def plan_run(request: Request[TrainingSettings], processes: int = 1) -> tuple[Findings, Budget | None]:
     """The checked data with their plan, and the budget, unless there are problems."""
     asked = request.settings
     if request.follows is not None and asked.plan_file is None:
@@ -59,27 +61,29 @@ def plan_run(request: Request[TrainSettings], processes: int = 1) -> tuple[Findi
         return findings, None
     planner = _Planner(request, findings, processes)
     budget = planner.decide()
-    if budget.speed and planner.timed and findings.plan.segments and asked.spacing == AUTO and not asked.plan_file:
+    if (
+        budget.speed
+        and planner.timed
+        and planner.task.trains_on_patches
+        and asked.spacing == AUTO
+        and not asked.plan_file
+    ):
         affordable = planner.seconds / budget.speed.pass_seconds(MIN_SCAN_VOXELS) * MIN_SCAN_VOXELS * processes
         fine, findings = findings.plan, replan(asked, findings, max(affordable / SCANS_PER_BUDGET, MIN_SCAN_VOXELS))
         if findings.plan is not None and findings.plan != fine:
             budget = _Planner(request, findings, processes, planner.speeds).decide()
             budget.reasons.append(
-                f"spacing: {triple(findings.plan.spacing)} mm, as the budget is too short for scans "
-                f"of {triple(fine.spacing)} mm. The thinnest structure is still several voxels across."
+                f"spacing: {times(findings.plan.spacing)} mm, as the budget is too short for scans "
+                f"of {times(fine.spacing)} mm. The thinnest structure is still several voxels across."
             )
     if findings.plan is not None:
         budget.reasons += _plan_reasons(findings.plan, asked)
     return findings, budget
 
 
-def triple(values: Sequence[float]) -> str:
-    return "×".join(f"{value:.3g}" if value % 1 else f"{value:.0f}" for value in values)
-
-
-def _plan_reasons(plan: Plan, asked: TrainSettings) -> list[str]:
+def _plan_reasons(plan: Plan, asked: TrainingSettings) -> list[str]:
     reasons = []
-    if plan.crop and asked.crop == AUTO:
+    if plan.crop and getattr(asked, "crop", None) == AUTO:
         reasons.append("crop: true, as much of each scan is air around the body, and no training label lies there.")
     if plan.mirror_pairs:
         names = dict(zip(plan.label_values, plan.classes, strict=True))
@@ -91,7 +95,7 @@ def _plan_reasons(plan: Plan, asked: TrainSettings) -> list[str]:
 class _Planner:
     def __init__(
         self,
-        request: Request[TrainSettings],
+        request: Request[TrainingSettings],
         findings: Findings,
         processes: int,
         speeds: Mapping[str, Speed] | None = None,
@@ -99,15 +103,11 @@ class _Planner:
         assert findings.plan is not None and findings.split is not None
         self.request, self.asked, self.plan = request, request.settings, findings.plan
         self.speeds, self.seconds = dict(speeds or {}), 60 * (self.asked.max_minutes or math.inf)
-        voxels, self.on_gpu = math.prod(self.plan.roi_size), request.device.type == "cuda"
-        if self.plan.segments:
-            batch_size, self.fewest_steps = min(max(2**19 // voxels, 2), 8) if self.on_gpu else 2, 50
-        else:
-            batch_size, self.fewest_steps = min(max(2**20 // voxels, 4), 16), 10
-        self.batch_size = self._asked("batch_size", batch_size)
+        self.task, self.on_gpu = task_for(self.asked), request.device.type == "cuda"
+        self.batch_size = self._asked("batch_size", self.task.batch_size(math.prod(self.plan.roi_size), self.on_gpu))
         self.max_epochs = self._asked("max_epochs", None if self.asked.max_minutes else DEFAULT_EPOCHS)
         samples = self.batch_size * self.asked.accumulation_steps * processes
-        per_epoch = min(max(math.ceil(len(findings.split.train) / samples), self.fewest_steps), 250)
+        per_epoch = min(max(math.ceil(len(findings.split.train) / samples), self.task.fewest_steps), 250)
         self.per_epoch = self._asked("iterations_per_epoch", per_epoch)
         self.steps = (self.max_epochs or math.inf) * self.per_epoch
         self.timed = False
@@ -124,7 +124,7 @@ class _Planner:
             budget.speed = self._speed(model)
             # Where the steps run out before the minutes, no choice depends on a clock.
             self.timed = self._full_steps(budget.speed) < self.steps
-            if self.timed and self.plan.segments:
+            if self.timed and self.task.trains_on_patches:
                 self._choose_model(budget)
                 self._choose_stages(budget)
             self._fit_memory(budget)
@@ -159,13 +159,13 @@ class _Planner:
             budget.choices["patch_stages"] = [{**vars(stage), "size": list(stage.size)} for stage in stages]
             if math.prod(roi_size) > math.prod(growth.LADDER[-1].size):
                 budget.choices["batch_size"] = self._asked("batch_size", 1)
-            sizes = ", ".join(f"{triple(stage.size)} until {stage.until:.0%}" for stage in stages)
+            sizes = ", ".join(f"{times(stage.size)} until {stage.until:.0%}" for stage in stages)
             budget.reasons.append(
-                f"patch_stages: {sizes}, then {triple(roi_size)}, as only about {steps:,.0f} steps of that size fit."
+                f"patch_stages: {sizes}, then {times(roi_size)}, as only about {steps:,.0f} steps of that size fit."
             )
         elif steps < FEW_STEPS and math.prod(roi_size) > math.prod(growth.LADDER[1].size):
             budget.warnings.append(
-                f"Only about {steps:,.0f} steps of {triple(roi_size)} fit into max_minutes, which "
+                f"Only about {steps:,.0f} steps of {times(roi_size)} fit into max_minutes, which "
                 "may leave classes unlearnt. Give more minutes, or leave roi_size and model at auto."
             )
 
@@ -179,14 +179,14 @@ class _Planner:
 
     def _can_grow(self, model: str) -> bool:
         """Not with parts of the user's own between the cache and the network, which may count on `roi_size`."""
-        config, shipped = self.request.config, read_yaml(bundle_configs(self.plan.task) / "train.yaml")["train"]
+        config, shipped = self.request.config, read_yaml(bundle_configs(self.task.bundle()) / "train.yaml")["train"]
         parts = config["train"]
         same = all(
             isinstance(parts.get(key), dict) and parts[key].get("_target_") == shipped[key]["_target_"]
             for key in ("dataset", "dataloader", "augmentation", "inferer")
         )
         same &= "roi_size" not in references(parts.get("preprocessing"))
-        return same and "patch_stages" in references(config) and not find_preset(model, self.plan.task).fixed_size
+        return same and "patch_stages" in references(config) and not find_preset(model, self.task.head).fixed_size
 
     def _check_stages(self) -> None:
         stages, model = self.asked.patch_stages, self._asked("model", USUAL_MODEL)
@@ -196,13 +196,13 @@ class _Planner:
             raise MedvitError(
                 "patch_stages is set, and train::dataloader does not take it. Add stages: '@patch_stages'."
             )
-        if self.request.uses_preset and find_preset(model, self.plan.task).fixed_size:
+        if self.request.uses_preset and find_preset(model, self.task.head).fixed_size:
             raise MedvitError(f"{model} takes only one size. Set patch_stages: [].")
 
     def _multiple(self, model: str) -> Size:
-        preset, args = find_preset(model, self.plan.task), self.asked.model_args
-        multiple = size_multiple(model, self.plan.task, args)
-        if "patch_size" in args:
+        preset, args = find_preset(model, self.task.head), self.asked.model_args
+        multiple = size_multiple(model, self.task.head, args)
+        if preset.family != "monai" and not backbone_type(preset).follows_strides(args):
             return multiple
         halvings = int(math.log2(max(multiple)))
         if preset.family == "monai":  # a list of theirs has an entry for each level
@@ -210,22 +210,22 @@ class _Planner:
         return product(self.plan.strides[:halvings], 3)
 
     def _precision(self, model: str) -> str:
-        is_ours = find_preset(model, self.plan.task).family != "monai" and self.request.uses_preset
+        is_ours = backbone_type(find_preset(model, self.task.head)).own_ops and self.request.uses_preset
         # On a CPU, torch's bf16 convolutions give wrong gradients on thin grids. Only medvit's own layers avoid them.
         best = choose_precision(AUTO, self.request.device, training=True) if self.on_gpu or is_ours else "fp32"
         return self._asked("precision", best)
 
     def _speed(self, model: str) -> Speed:
         if model not in self.speeds:
-            plan, preset = self.plan, find_preset(model, self.plan.task)
-            grows = plan.segments and not preset.fixed_size
+            plan, preset = self.plan, find_preset(model, self.task.head)
+            grows = self.task.trains_on_patches and not preset.fixed_size
             stages = growth.ladder(plan, self._multiple(model), None) if grows else []
             batches = [(stage.batch_size, stage.size) for stage in stages]
             batches += [(count, plan.roi_size) for count in (1, self.batch_size)]
             by_voxels = {count * math.prod(size): (count, plan.in_channels, *size) for count, size in batches}
             shapes = [by_voxels[voxels] for voxels in sorted(by_voxels)]
             sizes = plan.in_channels, plan.num_classes, plan.roi_size, plan.strides
-            network = create_model(model, plan.task, *sizes, self.asked.model_args)
+            network = create_model(model, self.task.head, *sizes, self.asked.model_args)
             optimizer = self._asked("optimizer_type", preset.optimizer_type)
             batch = torch.empty(shapes[0], device="meta")
             with explain_out_of_memory(MEMORY_ADVICE), blaming(model, "model_args and roi_size", batch):

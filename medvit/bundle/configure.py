@@ -1,28 +1,36 @@
-"""The bundles' `initialize` step: checks the config of the running workflow, before any work."""
+"""Checks a workflow's config, and settles its settings, before any work."""
 
 import copy
-import inspect
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic
 
 import torch
-from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from medvit.bundle.arguments import split_settings, under_stock_command
-from medvit.bundle.continuation import changed_choices, choices_in
 from medvit.bundle.exits import install_hook
-from medvit.bundle.files import bundle_configs
-from medvit.bundle.run_folder import FREE_KEYS, RunFolder
-from medvit.bundle.settings import AUTO, STAGES, TEXT_KEYS, Kind, blank_problems, check_settings, plain
-from medvit.bundle.syntax import LIVE, as_meant, literal, references
-from medvit.data.documents import read_yaml
+from medvit.bundle.settings import (
+    COLUMN_KEYS,
+    TEXT_KEYS,
+    Kind,
+    blank_problems,
+    check_settings,
+    column_list,
+    plain,
+    settings_type,
+    task_for,
+)
 from medvit.engines import ranks
 from medvit.engines.runtime import choose_device, choose_precision
 from medvit.errors import MedvitError, raise_problems, suggest
+from medvit.io.configs import LIVE, as_meant, differences, literal, look_up, references, run_imports, texts
+from medvit.io.documents import read_yaml
+from medvit.runs.continuation import changed_choices, choices_in
+from medvit.runs.folder import FREE_KEYS, RunFolder
+from medvit.tasks.bundles import bundle_configs, read_stage
+from medvit.tasks.options import AUTO
+from medvit.tasks.task import REGISTRY, Task, find_task
 
 MONAI_KEYS = ("_meta_", "imports", "finalize", "save_execute_config")
 RESOLVED = "$@experiment.settings."
@@ -51,18 +59,23 @@ class Request(Generic[Kind]):
         return "medvit.networks.create_model" in str(self.config["network_def"])
 
 
-def configure(bundle: str, stage: str) -> None:
-    """Refuse unknown keys and bad values, and put the checked values back for the components to use."""
-    install_hook()
-    workflow = _running_workflow()
+def configure_workflow(workflow: ConfigWorkflow, bundle: str, stage: str, typed: Collection[str] = ()) -> None:
+    """Refuse unknown keys and bad values, and put the checked values back for the components to use.
+
+    `typed` are the keys that are known to come from the user, even where they repeat a default.
+    """
     config = workflow.parser.get()
-    if under_stock_command():
-        _restore_typed_paths(config)
-    shipped = _read_stage(bundle_configs(bundle), stage)
+    run_imports(config)
+    if bundle not in REGISTRY and (beside := workflow.config_root_path / "inference.yaml").is_file():
+        run_imports(read_yaml(beside))
+    task = find_task(bundle)
+    if stage == "train":
+        task = _change_bundle(config, task, task.variant(column_list(config.get("label_column"))))
+    shipped = read_stage(bundle_configs(task.bundle()), stage)
     if stage != "train":
-        _adopt_run(config, workflow.config_root_path, stage, shipped)
-    raise_problems(blank_problems(STAGES[stage], config, shipped), "the settings")
-    request = _settle(workflow, config, bundle, stage, shipped)
+        _adopt_run(config, workflow.config_root_path, stage, shipped, typed)
+    raise_problems(blank_problems(settings_type(stage, task.options_type), config, shipped), "the settings")
+    request = _settle(workflow, config, task, stage)
     if stage != "train":
         return
     request = replace(request, choices=choices_in(request.config, shipped))
@@ -78,15 +91,29 @@ def configure(bundle: str, stage: str) -> None:
 def follow_run(workflow: ConfigWorkflow, request: Request, folder: RunFolder, own: Sequence[str] = ()) -> None:
     """Put a run's stored config in place of the workflow's, but for the keys that may change and those in `own`."""
     config = read_yaml(folder.configs / "train.yaml") | {key: request.config[key] for key in (*FREE_KEYS, *own)}
-    config["_meta_"], task = workflow.parser.get().get("_meta_", {}), request.settings.task
-    stored = _settle(workflow, config, task, "train", _read_stage(bundle_configs(task), "train"))
+    config["_meta_"] = workflow.parser.get().get("_meta_", {})
+    stored = _settle(workflow, config, type(task_for(request.settings)), "train")
     workflow.parser.update({"request": replace(stored, choices=request.choices, follows=folder)})
 
 
-def _settle(
-    workflow: ConfigWorkflow, config: dict[str, Any], bundle: str, stage: str, shipped: Mapping[str, Any]
-) -> Request:
-    parser, kind = workflow.parser, STAGES[stage]
+def _change_bundle(config: dict[str, Any], own: type[Task], wanted: type[Task]) -> type[Task]:
+    """Where the label columns call for a variant of the task, its defaults take the place of untouched ones."""
+    if wanted is own:
+        return own
+    before, after = (read_stage(bundle_configs(task.bundle()), "train") for task in (own, wanted))
+    for key, old, new in [*differences(before, after), *((key, before[key], None) for key in before.keys() - after)]:
+        *parents, name = key.split("::")
+        owner, given = look_up(config, "::".join(parents)) if parents else config, look_up(config, key)
+        if isinstance(owner, dict) and given == old:
+            owner.pop(name, None) if new is None else owner.update({name: new})
+        elif isinstance(given, dict) and isinstance(old, dict) and given.get("_target_") == old.get("_target_"):
+            raise MedvitError(f"{key} is edited, and does not suit this label_column. Use bundles/{wanted.bundle()}.")
+    return wanted
+
+
+def _settle(workflow: ConfigWorkflow, config: dict[str, Any], task: type[Task], stage: str) -> Request:
+    parser, kind = workflow.parser, settings_type(stage, task.options_type)
+    shipped, bundle = read_stage(bundle_configs(task.bundle()), stage), task.bundle()
     for key, value in shipped.items():
         config.setdefault(key, copy.deepcopy(value))
     parser.set({key: value if key in (*TEXT_KEYS, "_meta_") else as_meant(value) for key, value in config.items()})
@@ -94,7 +121,7 @@ def _settle(
     own = [workflow.init_id, workflow.run_id, workflow.final_id, *MONAI_KEYS]
     values = {key: _value(parser, key) for key in kind.model_fields if key in shipped}
     settings = check_settings(kind, values, _unknown_keys(parser.get(), shipped, own))
-    if settings.task != bundle:
+    if settings.task != task.name:
         raise MedvitError(f"task is {settings.task}, and this is the {bundle} bundle. Use bundles/{settings.task}.")
     device = choose_device(settings.device)
     ranks.join(device)
@@ -112,31 +139,9 @@ def _settle(
     return request
 
 
-def _running_workflow() -> ConfigWorkflow:
-    """MONAI hands `initialize` nothing, and only the workflow has seen every override."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(workflow := frame.f_locals.get("self"), ConfigWorkflow):
-            return workflow
-        frame = frame.f_back
-    raise MedvitError("This config must run in MONAI's ConfigWorkflow, as `python -m monai.bundle run` does.")
-
-
-def _restore_typed_paths(config: dict[str, Any]) -> None:
-    """The stock command reads each value as Python, so `run #1` arrives as `run`, and `2024.10` as 2024.1."""
-    for key, typed in split_settings(sys.argv[1:])[1].items():
-        if key not in TEXT_KEYS or not isinstance(typed, str) or typed.startswith((*LIVE, "'", '"')):
-            continue
-        if config.get(key) is not None and config[key] == DefaultParseValue(typed):
-            config[key] = literal(typed)
-
-
-def _read_stage(folder: Path, stage: str) -> dict[str, Any]:
-    names = ["inference", "evaluate"] if stage == "evaluate" else [stage]
-    return {key: value for name in names for key, value in read_yaml(folder / f"{name}.yaml").items()}
-
-
-def _adopt_run(config: dict[str, Any], folder: Path, stage: str, shipped: Mapping[str, Any]) -> None:
+def _adopt_run(
+    config: dict[str, Any], folder: Path, stage: str, shipped: Mapping[str, Any], typed: Collection[str]
+) -> None:
     """Take the trained model's part of the config from the run, unless the user has overridden it."""
     if "train" in config and (folder / "train.yaml").is_file():
         # MONAI's habit is to list train.yaml before evaluate.yaml.
@@ -151,8 +156,7 @@ def _adopt_run(config: dict[str, Any], folder: Path, stage: str, shipped: Mappin
     if not (run / "plan.json").is_file():
         return
     from_template = folder.resolve() != run.resolve() and not (folder / "plan.json").is_file()
-    typed = split_settings(sys.argv[1:])[1] if under_stock_command() else {}
-    for key, value in _read_stage(run, stage).items():
+    for key, value in read_stage(run, stage).items():
         untouched = from_template and key not in typed and key in shipped and config.get(key) == shipped[key]
         if key not in config or untouched:
             config[key] = value
@@ -162,7 +166,9 @@ def _value(parser: ConfigParser, key: str) -> Any:
     value = parser.get()[key]
     if value == RESOLVED + key:  # initialised before
         return AUTO
-    if isinstance(value, str) and value.startswith(LIVE):
+    if any(
+        text.startswith(LIVE) for text in (texts(value) if key in COLUMN_KEYS else [value]) if isinstance(text, str)
+    ):
         try:
             return parser.get_parsed_content(key)
         except (ValueError, RuntimeError, KeyError, SyntaxError):
@@ -170,6 +176,8 @@ def _value(parser: ConfigParser, key: str) -> Any:
                 f"{key}: MONAI reads {value!r} as code, and it fails. Start a path with ./ to keep it as text."
             ) from None
     # MONAI has already turned each # into ::.
+    if key in TEXT_KEYS and isinstance(value, list):
+        return [name.replace("::", "#") if isinstance(name, str) else name for name in value]
     return value.replace("::", "#") if key in TEXT_KEYS and isinstance(value, str) else value
 
 

@@ -2,13 +2,9 @@
 
 import math
 
-import numpy as np
-
 from medvit.bundle.experiment import Experiment
-from medvit.data.planner import kept_extent
 from medvit.engines import ranks
 from medvit.engines.growth import step_seconds
-from medvit.engines.inferers import WindowInferer
 from medvit.engines.trainer import Trainer
 
 FILE_SECONDS_PER_VOXEL = 2e-7  # to read, resample, write and compare a scan
@@ -23,15 +19,7 @@ def expected_seconds(experiment: Experiment, trainer: Trainer) -> tuple[float, f
     each = step_seconds(speed, plan.roi_size, settings.batch_size, settings.accumulation_steps)
     steps = (settings.max_epochs or math.inf) * settings.iterations_per_epoch
     cases = [experiment.facts[name] for name in experiment.split.val]
-    voxels = math.prod(plan.roi_size) * len(cases)
-    if plan.segments:
-        given = experiment.config["inferer"]
-        inferer = WindowInferer(plan, plan.roi_size, stretch=given.get("stretch", 0) if isinstance(given, dict) else 0)
-        voxels = 0
-        for shape in (kept_extent(case, plan.crop) / plan.spacing for case in cases):
-            window = np.array(inferer.window_for(shape.tolist(), trainer.network))
-            counts = 1 + np.ceil(np.maximum(shape - window, 0) / (window * (1 - (settings.overlap or 0))))
-            voxels += (counts * window).prod()
+    voxels = experiment.task.predicted_voxels(plan, cases, experiment.config["inferer"], trainer.network)
     predicting = speed.prediction_seconds(voxels * 2 ** (len(plan.mirror_axes) * settings.tta)) / ranks.world_size()
     scoring = FILE_SECONDS_PER_VOXEL * sum(math.prod(case.shape) for case in cases) + REPORT_SECONDS
     return min(60 * (settings.max_minutes or math.inf), steps * each), predicting + scoring

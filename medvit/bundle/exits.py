@@ -3,6 +3,8 @@
 import re
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 
 from medvit.bundle.arguments import under_stock_command
@@ -47,10 +49,10 @@ def _failed_part(error: BaseException | None) -> str:
         if found := re.match(_BLAMED, str(error), re.S):
             part = next(filter(None, found.groups())).strip()
         error = error.__cause__
-    return "" if re.search(r"run_training|job\.run|medvit\.bundle\.", part) else part
+    return "" if re.search(r"run_training|job\.run|medvit\.(bundle|commands)\.", part) else part
 
 
-def explain(error: BaseException) -> tuple[str, int] | None:
+def explain_error(error: BaseException) -> tuple[str, int] | None:
     """The message and exit status for an error that the user can mend, or None for a bug."""
     if isinstance(root_cause(error), KeyboardInterrupt):
         return "Interrupted. Run the same command again to continue.", 128 + signal.SIGINT
@@ -64,7 +66,7 @@ def install_hook() -> None:
     """Under `python -m monai.bundle`, an error would print about a hundred lines and bury its cause."""
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        explained = explain(error)
+        explained = explain_error(error)
         if explained is None:
             return sys.__excepthook__(kind, error, traceback)
         print(explained[0], file=sys.stderr, flush=True)
@@ -72,3 +74,16 @@ def install_hook() -> None:
 
     if under_stock_command():
         sys.excepthook = hook
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Raise what the user can mend as a MedvitError, without the layers that MONAI wraps it in."""
+    try:
+        yield
+    except Exception as error:
+        found = as_mendable(error)
+        if found is None or found is error:
+            raise
+        cause = root_cause(error)
+        raise found from (found.__cause__ if found is cause else cause)

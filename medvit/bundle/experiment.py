@@ -2,25 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from medvit.bundle.budget import DEFAULT_EPOCHS as DEFAULT_EPOCHS
 from medvit.bundle.budget import Budget, plan_run
 from medvit.bundle.configure import Request
-from medvit.bundle.examination import examine as examine
-from medvit.bundle.examination import planned_settings
-from medvit.bundle.files import bundle_configs
-from medvit.bundle.run_folder import MACHINE_KEYS, RunFolder, check_outside
-from medvit.bundle.settings import AUTO, TrainSettings, plain
-from medvit.bundle.syntax import differences, literal, with_dependencies
+from medvit.bundle.preflight import planned_settings
+from medvit.bundle.settings import TrainingSettings, plain, task_for
 from medvit.console import say, warn_all
 from medvit.data.cache import Cache
 from medvit.data.case import Case
-from medvit.data.documents import read_yaml
 from medvit.data.parallel import count_cores
 from medvit.data.plan import Plan
 from medvit.data.splits import patients_of
@@ -29,18 +24,25 @@ from medvit.engines import ranks
 from medvit.engines.runtime import seed_all
 from medvit.engines.signals import stopping_at_once
 from medvit.errors import MedvitError, raise_problems
+from medvit.io.configs import differences, literal, with_dependencies
+from medvit.io.documents import read_yaml
 from medvit.networks.factory import find_preset
+from medvit.runs.folder import MACHINE_KEYS, RunFolder, check_outside
+from medvit.tasks.bundles import bundle_configs
+from medvit.tasks.options import AUTO
+from medvit.tasks.task import Results
 
 
 class Experiment:
     """The `experiment` of train.yaml. Other components take the plan, the split and each `auto` value from it."""
 
-    def __init__(self, request: Request[TrainSettings] | None) -> None:
+    def __init__(self, request: Request[TrainingSettings] | None) -> None:
         if request is None:
             raise MedvitError("The bundle's initialize step has not run. Use `python -m monai.bundle run`.")
         self.request = request
         asked = request.settings
-        find_preset(asked.model, asked.task)
+        self.task = task_for(asked)
+        find_preset(asked.model, self.task.head)
         self.folder = RunFolder(asked.path("output_dir"))
         check_outside(self.folder.root, asked.path("dataset_dir"), "output_dir")
         ranks.on_first(lambda: self.folder.check_settings(request.changes))
@@ -71,7 +73,7 @@ class Experiment:
     @cached_property
     def hyperparameters(self) -> dict[str, Any]:
         """All that tells this run from another: its settings, its overridden components and its data."""
-        settings, shipped = plain(self.settings), read_yaml(bundle_configs(self.plan.task) / "train.yaml")
+        settings, shipped = plain(self.settings), read_yaml(bundle_configs(self.task.bundle()) / "train.yaml")
         changes = differences(shipped, self.config)
         overrides = {key: json.dumps(new, default=str) for key, _, new in changes if key.split("::")[0] not in settings}
         return {**settings, **overrides, "processes": ranks.world_size(), "data": self.fingerprint[:8]}
@@ -85,21 +87,23 @@ class Experiment:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of every voxel, spacing and class that the run trains or validates on."""
+        """Of every voxel, spacing and label that the run trains or validates on."""
         names = sorted([*self.split.train, *self.split.val])
         facts = [self.facts[name] for name in names]
         contents = [(case.image_digest, case.mask_digest, case.spacing) for case in facts]
-        return digest(names, contents, [self.cases[name].class_name for name in names])
+        return digest(names, contents, [self.cases[name].targets or self.cases[name].class_name for name in names])
 
     @property
     def validation_cases(self) -> list[Case]:
         return [self.cases[name] for name in self.split.val]
 
-    @property
-    def several_parts(self) -> set[int]:
-        """The mask values of which some case has more than one part."""
-        names = (*self.split.train, *self.split.val)
-        return {value for name in names for value, count in self.facts[name].parts.items() if count > 1}
+    def results(self, folder: Path, names: Sequence[str]) -> Results:
+        """For scoring these cases of the run's own, whose predictions are in `folder`."""
+        cases, facts = (
+            [self.cases[name] for name in names],
+            [self.facts[n] for n in (*self.split.train, *self.split.val)],
+        )
+        return Results(folder, cases, self.plan, self.settings.label_grid, {"patient": self.patients}, facts=facts)
 
     def check_folder(self) -> None:
         self.folder.check_continues(self.config, self.plan, self.split, self.fingerprint, ranks.world_size())
@@ -120,9 +124,9 @@ class Experiment:
         return cache
 
 
-def _resolve(request: Request[TrainSettings], plan: Plan, budget: Budget) -> TrainSettings:
+def _resolve(request: Request[TrainingSettings], plan: Plan, budget: Budget) -> TrainingSettings:
     asked, on_gpu = request.settings, request.device.type == "cuda"
-    preset = find_preset(budget.choices["model"], asked.task)
+    preset = find_preset(budget.choices["model"], task_for(asked).head)
     automatic = {
         **budget.choices,
         "optimizer_type": preset.optimizer_type,

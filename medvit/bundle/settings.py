@@ -1,65 +1,63 @@
-"""The type and range of every setting. Their defaults and meanings are in the bundles' YAML files."""
+"""The type and range of the settings that every task has. Their defaults and meanings are in the bundles."""
 
+import functools
 import itertools
 import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
+import pydantic
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from medvit.data.files import exists
+from medvit.data.case import Columns
 from medvit.data.masks import LABEL_GRIDS
-from medvit.data.plan import Normalization, Size, Spacing
-from medvit.errors import MedvitError, raise_problems, suggest
-from medvit.networks.presets import PRESETS, TASKS
+from medvit.data.plan import Normalization, Plan, Size, Spacing
+from medvit.errors import MedvitError, abridge, raise_problems
+from medvit.io.paths import exists
+from medvit.io.tables import column_key
+from medvit.networks.presets import PRESETS
+from medvit.tasks.options import (
+    AUTO,
+    OR_AUTO,
+    OR_NULL,
+    Count,
+    Natural,
+    NonNegative,
+    Options,
+    Positive,
+    Share,
+    Text,
+    as_list,
+    as_word,
+    not_a_flag,
+    one_of,
+    or_word,
+)
+from medvit.tasks.task import REGISTRY, Task, find_task
 
-AUTO = "auto"
-TEXT_KEYS = ("bundle_root", "dataset_dir", "output_dir", "cache_dir", "pretrained", "plan_file", "patient_regex")
-
-
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _or(*words: str) -> WrapValidator:
-    """Lets these words through in place of a value."""
-    return WrapValidator(lambda value, check: _word(value) if _word(value) in words else check(value))
-
-
-def _choice(*choices: str, aliases: Mapping[object, str] | None = None) -> BeforeValidator:
-    def check(value: Any) -> str:
-        if value is None:
-            raise ValueError(f"An entry is blank. {suggest('', choices)}")
-        word = str(_word(str(value)))
-        word = (aliases or {}).get(word, word)
-        if word not in choices:
-            raise ValueError(suggest(value, choices))
-        return word
-
-    return BeforeValidator(check)
-
-
-def _not_a_flag(value: Any) -> Any:
-    """`--batch_size` with its value left out arrives as True, which would count as 1."""
-    if isinstance(value, bool):
-        raise ValueError("It needs a value")
-    return value
+COLUMN_KEYS = ("label_column", "mask_column")
+TEXT_KEYS = (
+    "bundle_root",
+    "dataset_dir",
+    "output_dir",
+    "cache_dir",
+    "pretrained",
+    "plan_file",
+    "patient_regex",
+    *COLUMN_KEYS,
+)
 
 
 def _three(value: Any) -> Any:
     if isinstance(value, str):
         value = re.split(r"[\s,x×]+", value.strip("[]() "))
-    value = value if isinstance(value, list | tuple) else [_not_a_flag(value)]
+    value = value if isinstance(value, list | tuple) else [not_a_flag(value)]
     if len(value) not in (1, 3):
         raise ValueError("Give one number, or three")
     return list(value) * (3 // len(value))
-
-
-def _text(value: Any) -> Any:
-    return str(value) if isinstance(_not_a_flag(value), int | float | os.PathLike) else value
 
 
 def _regex(value: str) -> str:
@@ -76,37 +74,28 @@ def _source(value: str) -> str:
     return str(path.resolve()) if exists(path) else value
 
 
+def _column_names(value: Any) -> str | list[str]:
+    """One name as itself, or several as a list. Typed text is divided at its commas."""
+    if isinstance(not_a_flag(value), str):
+        value = [name.strip().strip("'\"") for name in re.sub(r"^\s*\[(.*)\]\s*$", r"\1", value).split(",")]
+    if any(isinstance(name, bool) for name in as_list(value)):
+        raise ValueError("YAML reads yes, no, on and off as true or false. Put the name in quotes")
+    names = [str(name).strip() for name in as_list(value)]
+    if not (names and all(names)) or len(set(map(column_key, names))) < len(names):
+        raise ValueError("Give a column's name, or a list of different ones")
+    return names[0] if len(names) == 1 and "," not in names[0] else names
+
+
 def _device(value: Any) -> str:
-    name = _word(str(value))
+    name = as_word(str(value))
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise ValueError("Give auto, cpu, cuda, or a GPU such as cuda:1")
     return name
 
 
-def _listed(value: Any) -> Any:
-    if value is None or value is False or _word(value) == "none":
-        return []
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _auto_or_off(value: Any) -> bool | str:
-    if _word(value) not in (AUTO, False, "false"):
-        raise ValueError("Give auto or false")
-    return AUTO if _word(value) == AUTO else False
-
-
-_auto = _or(AUTO)
-_null = BeforeValidator(lambda value: None if _word(value) in ("null", "none", "") else value)
-_number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, Field(ge=1), _number]
-Natural = Annotated[int, Field(ge=0), _number]
-Positive = Annotated[float, Field(gt=0), _number]
-NonNegative = Annotated[float, Field(ge=0), _number]
-Share = Annotated[float, Field(ge=0, lt=1), _number]
-Text = Annotated[str, BeforeValidator(_text)]
 Location = Annotated[Text, AfterValidator(lambda value: os.path.abspath(Path(value).expanduser()))]  # noqa: PTH100
-Pattern = Annotated[Annotated[Text, AfterValidator(_regex)] | None, _null]
-Normalizations = Annotated[Normalization, _choice("zscore", "ct", "none")]
+Pattern = Annotated[Annotated[Text, AfterValidator(_regex)] | None, OR_NULL]
+Normalizations = Annotated[Normalization, one_of("zscore", "ct", "none")]
 
 
 class _PatchStage(BaseModel, extra="forbid"):
@@ -117,7 +106,7 @@ class _PatchStage(BaseModel, extra="forbid"):
 
 def _stages(value: Any) -> list[dict[str, Any]]:
     try:
-        stages = [_PatchStage.model_validate(stage) for stage in _listed(value)]
+        stages = [_PatchStage.model_validate(stage) for stage in as_list(value)]
     except ValidationError:
         raise ValueError("Give a list such as [{size: 32, batch_size: 2, until: 0.5}]") from None
     if any(earlier.until >= later.until for earlier, later in itertools.pairwise(stages)):
@@ -125,21 +114,23 @@ def _stages(value: Any) -> list[dict[str, Any]]:
     return [stage.model_dump(mode="json") for stage in stages]
 
 
-class Settings(BaseModel, frozen=True, allow_inf_nan=False, protected_namespaces=()):
-    """What every stage has. A setting that only one task has is None for the other.
+class Settings(Options, frozen=True):
+    """What every stage has."""
 
-    A type describes the value once it is resolved. Until then, one marked `_auto` may also be the word `auto`.
-    """
-
-    task: Annotated[str, _choice(*TASKS)]
+    task: Annotated[str, one_of(live=REGISTRY)]
     bundle_root: Location
-    dataset_dir: Annotated[Location | None, _null]
-    output_dir: Annotated[Location | None, _null]
+    dataset_dir: Annotated[Location | None, OR_NULL]
+    output_dir: Annotated[Location | None, OR_NULL]
     device: Annotated[str, BeforeValidator(_device)]
-    precision: Annotated[str, _choice(AUTO, "fp32", "bf16", "fp16")]
+    precision: Annotated[str, one_of(AUTO, "fp32", "bf16", "fp16")]
     tta: bool
-    overlap: Share | None = None
-    label_grid: Annotated[str, _choice(*LABEL_GRIDS)] = "strict"
+    label_grid: Annotated[str, one_of(*LABEL_GRIDS)] = "strict"
+    label_column: Annotated[str | list[str], BeforeValidator(_column_names)] = AUTO
+    mask_column: Annotated[Text | None, OR_NULL] = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label_column,) if isinstance(self.label_column, str) else tuple(self.label_column)
 
     def path(self, key: str) -> Path:
         if getattr(self, key) is None:
@@ -147,16 +138,24 @@ class Settings(BaseModel, frozen=True, allow_inf_nan=False, protected_namespaces
         return Path(getattr(self, key))
 
 
-class InferenceSettings(Settings, frozen=True):
+class PredictionSettings(Settings, frozen=True):
+    stage: ClassVar[str] = "inference"
     overwrite: bool
-    largest_component: Annotated[list[Annotated[int, _number]], BeforeValidator(_listed)] | None = None
-    save_probabilities: bool | None = None
+
+    def columns(self, plan: Plan) -> Columns:
+        """`auto` is what the run was trained with."""
+        labels = plan.label_column if self.label_column == AUTO else self.labels
+        mask = plan.mask_column if self.mask_column == AUTO else self.mask_column
+        if len(labels) != len(plan.label_column):
+            raise MedvitError(f"label_column needs one name for each of: {abridge(plan.label_column, 20)}.")
+        if mask and not plan.mask_column:
+            raise MedvitError("mask_column is set, and the model was trained on whole scans. Leave it out.")
+        return Columns(tuple(labels), mask or plan.mask_column)
 
 
 class LabelledSettings(Settings, frozen=True):
-    cache_dir: Annotated[Location, _auto]
+    cache_dir: Annotated[Location, OR_AUTO]
     patient_regex: Pattern
-    surface_tolerance_mm: Positive | None = None
 
     @property
     def cache(self) -> Path:
@@ -164,65 +163,74 @@ class LabelledSettings(Settings, frozen=True):
         return home / "medvit" if self.cache_dir == AUTO else Path(self.cache_dir)
 
 
-class EvaluateSettings(InferenceSettings, LabelledSettings, frozen=True):
-    split: Annotated[str, _choice(AUTO, "train", "val", "test", "all")]
+class EvaluationSettings(PredictionSettings, LabelledSettings, frozen=True):
+    stage: ClassVar[str] = "evaluate"
+    split: Annotated[str, one_of(AUTO, "train", "val", "test", "all")]
 
 
-class TrainSettings(LabelledSettings, frozen=True):
-    fold: Annotated[Natural, _or("all")]
+class TrainingSettings(LabelledSettings, frozen=True):
+    label_column: Annotated[str | list[str], BeforeValidator(_column_names)] = "label"
+    fold: Annotated[Natural, or_word("all")]
     num_folds: Annotated[int, Field(ge=2)]
     allow_duplicates: bool
-    ignore_label: Annotated[Annotated[int, _number] | None, _null] = None
-    positive_class: Annotated[Text | None, _null] = None
-    regions: dict[Text, Annotated[list[int], BeforeValidator(_listed)]] | None = None
-    roi_size: Annotated[Size, BeforeValidator(_three), _auto]
-    spacing: Annotated[Spacing, BeforeValidator(_three), _auto]
-    normalization: Annotated[list[Normalizations], BeforeValidator(lambda v: _listed(v) or ["none"]), _auto]
-    mirror_axes: Annotated[list[Literal[0, 1, 2]], BeforeValidator(_listed), _auto]
-    crop: Annotated[bool, _auto] = False
-    plan_file: Annotated[Location | None, _null]
-    model: Annotated[str, _choice(AUTO, *PRESETS)]
+    roi_size: Annotated[Size, BeforeValidator(_three), OR_AUTO]
+    spacing: Annotated[Spacing, BeforeValidator(_three), OR_AUTO]
+    normalization: Annotated[list[Normalizations], BeforeValidator(lambda v: as_list(v) or ["none"]), OR_AUTO]
+    mirror_axes: Annotated[list[Literal[0, 1, 2]], BeforeValidator(as_list), OR_AUTO]
+    plan_file: Annotated[Location | None, OR_NULL]
+    model: Annotated[str, one_of(AUTO, live=PRESETS)]
     model_args: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
-    pretrained: Annotated[Annotated[Text, AfterValidator(_source)] | None, _null]
+    pretrained: Annotated[Annotated[Text, AfterValidator(_source)] | None, OR_NULL]
     freeze_backbone: bool
     layer_decay: Annotated[Positive, Field(le=1)]
-    max_epochs: Annotated[Count | None, _null, _auto]
-    iterations_per_epoch: Annotated[Count, _auto]
-    max_minutes: Annotated[Positive | None, _null]
-    patience: Annotated[Count | None, _null]
+    max_epochs: Annotated[Count | None, OR_NULL, OR_AUTO]
+    iterations_per_epoch: Annotated[Count, OR_AUTO]
+    max_minutes: Annotated[Positive | None, OR_NULL]
+    patience: Annotated[Count | None, OR_NULL]
     seed: Natural
-    batch_size: Annotated[Count, _auto]
-    patch_stages: Annotated[list[dict[str, Any]], BeforeValidator(_stages), _auto] = []
+    batch_size: Annotated[Count, OR_AUTO]
+    patch_stages: Annotated[list[dict[str, Any]], BeforeValidator(_stages), OR_AUTO] = []
     accumulation_steps: Count
-    optimizer_type: Annotated[str, _choice(AUTO, "adamw", "muon")]
-    learning_rate: Annotated[Positive, _auto]
-    weight_decay: Annotated[NonNegative, _auto]
+    optimizer_type: Annotated[str, one_of(AUTO, "adamw", "muon")]
+    learning_rate: Annotated[Positive, OR_AUTO]
+    weight_decay: Annotated[NonNegative, OR_AUTO]
     warmup: Share
-    max_grad_norm: Annotated[Positive | None, _null]
+    max_grad_norm: Annotated[Positive | None, OR_NULL]
     ema_decay: Share
-    final_weights: Annotated[str, _choice("last", "best")]
+    final_weights: Annotated[str, one_of("last", "best")]
     augmentation: Annotated[
         str,
-        _choice("none", "light", "standard", "strong", aliases={"false": "none", "off": "none", "true": "standard"}),
+        one_of("none", "light", "standard", "strong", aliases={"false": "none", "off": "none", "true": "standard"}),
     ]
-    foreground_share: Annotated[NonNegative, Field(le=1)] | None = None
-    balance_classes: bool | None = None
-    label_smoothing: Share | None = None
-    mixup: NonNegative | None = None
-    val_interval: Annotated[Count, _auto]
-    largest_component: Annotated[bool | str, BeforeValidator(_auto_or_off)] = False
+    val_interval: Annotated[Count, OR_AUTO]
     compile: bool
     activation_checkpointing: bool
-    num_workers: Annotated[Natural, _auto]
+    num_workers: Annotated[Natural, OR_AUTO]
     checkpoint_minutes: Positive
 
 
-STAGES: dict[str, type[Settings]] = {
-    "train": TrainSettings,
-    "inference": InferenceSettings,
-    "evaluate": EvaluateSettings,
-}
 Kind = TypeVar("Kind", bound=Settings)
+
+
+@functools.cache
+def settings_type(stage: str, *options: type[Options]) -> Any:
+    """The settings of a stage, with those of a task."""
+    shared = {kind.stage: kind for kind in (TrainingSettings, PredictionSettings, EvaluationSettings)}[stage]
+    return pydantic.create_model(shared.__name__, __base__=(shared, *options))
+
+
+def task_for(settings: Settings) -> Task:
+    """The task that training's settings ask for, with its own of them."""
+    return find_task(settings.task, settings.labels)(settings)
+
+
+def column_list(value: object) -> tuple[str, ...]:
+    """What a `label_column` that has not been checked yet would come to. Empty if it is not valid."""
+    try:
+        names = _column_names(value)
+    except ValueError:
+        return ()
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def check_settings(kind: type[Kind], values: Mapping[str, Any], problems: list[str]) -> Kind:
@@ -247,7 +255,7 @@ def blank_problems(kind: type[Settings], config: Mapping[str, Any], defaults: Ma
         if key in defaults
         and config.get(key, "") is None
         and defaults[key] not in ({}, [])
-        and _null not in field.metadata
+        and OR_NULL not in field.metadata
     ]
 
 

@@ -1,34 +1,27 @@
 """Starting a bundle from Python, as the stock command does."""
 
-import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
-from medvit.bundle.run_folder import RunFolder
-from medvit.bundle.settings import TEXT_KEYS
-from medvit.bundle.syntax import literal
-from medvit.data.documents import read_yaml
-from medvit.errors import MedvitError
-
-
-@contextmanager
-def silenced(*names: str) -> Iterator[None]:
-    """These loggers pass on only errors, within the block."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    for logger in levels:
-        logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+from medvit.bundle.exits import plain_errors
+from medvit.bundle.settings import COLUMN_KEYS, TEXT_KEYS, column_list
+from medvit.bundle.stock import OPENING
+from medvit.console import silenced
+from medvit.data.case import DEFAULT_COLUMNS, MASKS, Columns
+from medvit.data.manifests import read_manifest
+from medvit.errors import MedvitError, suggest
+from medvit.io.configs import literal, run_imports
+from medvit.io.documents import read_yaml
+from medvit.runs.folder import RunFolder
+from medvit.tasks.bundles import EXPERIMENTS, bundle_configs
+from medvit.tasks.task import find_task
 
 
 def open_workflow(
@@ -45,6 +38,8 @@ def open_workflow(
         for key, value in (settings or {}).items()
         if key in TEXT_KEYS and isinstance(value, str | os.PathLike)
     }
+    merged = {key: value for overlay in (*overlays, settings or {}) for key, value in overlay.items()}
+    texts |= {key: literal(merged[key]) for key in COLUMN_KEYS if key in merged}
     for overlay in (*overlays, {**(settings or {}), **texts}):
         for key, value in overlay.items():
             try:
@@ -53,7 +48,11 @@ def open_workflow(
                 raise MedvitError(
                     f"{key} does not fit the bundle: what comes before its last :: is not there."
                 ) from None
-    workflow.initialize()
+    token = OPENING.set(workflow)
+    try:
+        workflow.initialize()
+    finally:
+        OPENING.reset(token)
     return workflow
 
 
@@ -70,3 +69,40 @@ def run_workflow(workflow: ConfigWorkflow) -> Path:
 
 def open_run(folder: RunFolder, stage: str = "inference", /, **settings: Any) -> ConfigWorkflow:
     return open_workflow(folder.configs / f"{stage}.yaml", settings={"bundle_root": folder.root, **settings})
+
+
+Experiments = Sequence[str | PathLike]
+
+
+def read_experiment(name: str | PathLike) -> dict[str, Any]:
+    """A YAML file, or a shipped experiment such as `hippocampus_iformer` or `ablations/no_conv`."""
+    shipped = {path.relative_to(EXPERIMENTS).with_suffix("").as_posix(): path for path in EXPERIMENTS.rglob("*.yaml")}
+    short = Path(name).as_posix().removeprefix("configs/").removesuffix(".yaml")
+    path = Path(name) if Path(name).is_file() else shipped.get(short)
+    if path is None and short.replace(".", "").isdigit():
+        raise MedvitError(f"{name} belongs to no setting. Write a list without spaces, as in --roi_size [32,32,16].")
+    if path is None:
+        raise MedvitError(f"{name} is not a file or a shipped experiment. {suggest(short, sorted(shipped))}")
+    content = read_yaml(path)
+    if not isinstance(content, dict | None):
+        raise MedvitError(f"{path} must hold lines of `key: value`, with a space after each colon.")
+    return content or {}
+
+
+def open_training(experiments: Experiments, settings: Mapping[str, Any]) -> ConfigWorkflow:
+    """The initialised training workflow, for the task that is set or else the one that the data suggest."""
+    overlays = [read_experiment(name) for name in experiments]
+    merged = {key: value for overlay in (*overlays, settings) for key, value in overlay.items()}
+    run_imports(merged)
+    name, source = str(merged.get("task") or "").strip().lower(), merged.get("dataset_dir")
+    labels = column_list(merged.get("label_column")) or DEFAULT_COLUMNS.labels
+    if not name and source not in (None, True):
+        name = read_manifest(Path(str(source)).expanduser(), columns=Columns(labels, raw=len(labels) > 1)).task
+    task = find_task(name or MASKS, labels)
+    return open_workflow(bundle_configs(task.bundle()) / "train.yaml", overlays, {**settings, "task": task.name})
+
+
+def apply_run(stage: str, run: str | PathLike, settings: Mapping[str, Any]) -> Path:
+    """Run the `inference` or `evaluate` config of a trained run."""
+    with plain_errors():
+        return run_workflow(open_run(RunFolder.trained(Path(run)), stage, **settings))

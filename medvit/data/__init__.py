@@ -1,1 +1,1 @@
-"""Cases from manifests, volumes from files, splits, the plan, the cache and sampling."""
+"""From layouts to cases, and then their checks, splits, plan, cache and sampling."""

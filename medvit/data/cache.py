@@ -16,7 +16,7 @@ SPOTS_PER_CLASS = 1000
 
 
 class Cache:
-    """Holds each case's `image` and, for segmentation, its `label` and foreground `spots`, as memory-mapped files.
+    """Holds each case's `image` and, if it has a mask, its `label` and foreground `spots`, as memory-mapped files.
 
     Args:
         transform: takes `{"case": case}` to a dictionary with `image` and perhaps `label`.

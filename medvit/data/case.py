@@ -1,10 +1,36 @@
-"""The values that the data package hands out: cases, manifests, splits and volumes."""
+"""The values that the data package hands out: cases, manifests and splits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
+from medvit.io.tables import column_key
+
+# The kinds of label that a layout can hold, each named for the task that it suggests.
+MASKS, CELLS = "segmentation", "classification"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What to take from a table or a datalist.
+
+    Attributes:
+        mask: the column of masks to which the scans are cropped.
+        raw: leave the labels in each case's `cells`, empty or not, for the task to interpret.
+        task: who asks, for messages.
+    """
+
+    labels: tuple[str, ...] = ("label",)
+    mask: str | None = None
+    raw: bool = False
+    task: str | None = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(column_key(name) for name in (*self.labels, self.mask) if name)
+
+
+DEFAULT_COLUMNS = Columns()
 
 
 @dataclass(frozen=True)
@@ -18,6 +44,10 @@ class Case:
         split: `train`, `val` or `test`, where the user's manifest says so.
         row: the array's name and the index in it, for a case inside an `.npz`.
         segments: the mask value of each segment's name, in lower case, for a mask that names its segments.
+        region: a mask to whose box the scan is cropped.
+        targets: the numbers to learn, with NaN where there is none.
+        cells: the text of the case's row in a table, less the image.
+        place: the file and line of that row.
     """
 
     id: str
@@ -29,6 +59,13 @@ class Case:
     split: str | None = None
     row: tuple[str, int] | None = None
     segments: tuple[tuple[str, int], ...] = ()
+    region: Path | None = None
+    targets: tuple[float, ...] = ()
+    cells: Mapping[str, str] = field(default_factory=dict, compare=False)
+    place: str = field(default="", compare=False)
+
+    def unlabelled(self) -> "Case":
+        return replace(self, mask=None, class_name=None, targets=())
 
 
 @dataclass(frozen=True)
@@ -45,6 +82,7 @@ class Manifest:
     """A labelled data set, its cases sorted by id.
 
     Attributes:
+        task: the kind of its labels, `MASKS` or `CELLS`.
         label_names: the name of each mask value or class number, where the manifest gives them.
         label_values: every mask value that the manifest declares, alone or in a region.
         regions: overlapping structures, each a name and its mask values, from the outermost inwards.
@@ -67,33 +105,3 @@ class Manifest:
     problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     region_values: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Volume:
-    """Voxels in their file's own axis order.
-
-    Attributes:
-        data: (channels, x, y, z). Finite float32 for an image; one channel of integers for a mask.
-        affine: from voxel indices to RAS millimetres.
-        oriented: whether the file says where left and right are.
-        warnings: what was odd about the file, each a sentence that names it.
-        forms: a NIfTI header's fields for its qform and sform, which results repeat.
-        step: the scale factor of integers that were stored with one, or 0.
-    """
-
-    data: np.ndarray
-    affine: np.ndarray
-    oriented: bool = True
-    warnings: tuple[str, ...] = ()
-    forms: Mapping[str, np.ndarray] | None = None
-    step: float = 0.0
-
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
-
-    @property
-    def voxel_mm3(self) -> float:
-        """Less than the product of the spacings where a gantry tilt shears the grid."""
-        return abs(float(np.linalg.det(self.affine[:3, :3])))

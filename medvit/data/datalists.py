@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from medvit.data.case import Manifest, Split
-from medvit.data.documents import read_json
+from medvit.data.case import CELLS, DEFAULT_COLUMNS, Columns, Manifest, Split
 from medvit.data.layouts import list_pairs
-from medvit.data.listing import SPLIT_NAMES, Listing, cell_text, check_count, task_of
+from medvit.data.listing import SPLIT_NAMES, Listing, cell_text, check_count
 from medvit.errors import MedvitError, abridge
+from medvit.io.documents import read_json
+from medvit.io.tables import MissingColumns, Row
 
 Entry = tuple[str, list[str], dict[str, Any]]
 
@@ -35,7 +36,9 @@ def list_entries(path: Path, description: dict[str, Any]) -> list[Entry]:
             images = record.get("image", record.get("images"))
             images = [x.strip() if isinstance(x, str) else "" for x in _as_list(images)]
             split = record.get("split") if SPLIT_NAMES[key] == "train" else None
-            found.append((f"{path}, {key}[{index}]", images, {**record, "split": split or SPLIT_NAMES[key]}))
+            row = Row({**record, "split": split or SPLIT_NAMES[key]})
+            row.spelled = item if isinstance(item, dict) else {}
+            found.append((f"{path}, {key}[{index}]", images, row))
     return found
 
 
@@ -46,12 +49,15 @@ def channel_names(path: Path, description: dict[str, Any]) -> tuple[str, ...]:
     return tuple(str(name).strip() for name in _as_list(names))
 
 
-def read_datalist(path: Path) -> Manifest:
+def read_datalist(path: Path, columns: Columns = DEFAULT_COLUMNS) -> Manifest:
     description = read_description(path)
     modalities = channel_names(path, description)
     listing: Listing | None
-    if listed := list_entries(path, description):
-        listing = Listing(path, task_of((record.get("label") for _, _, record in listed), path.parent))
+    listed = list_entries(path, description)
+    if missing := sorted(set(columns.keys) - {"label", *(key for _, _, record in listed for key in record)}):
+        raise MissingColumns(f"{path} lists no case with {' or '.join(missing)}. Check label_column and mask_column.")
+    if listed:
+        listing = Listing.of(path, (record for _, _, record in listed), columns)
         for where, images, record in listed:
             if 1 < len(images) != len(modalities) > 1:
                 listing.problems.append(f"{where} lists {len(images)} images for {len(modalities)} channels.")
@@ -62,7 +68,7 @@ def read_datalist(path: Path) -> Manifest:
     if listing is None:
         raise MedvitError(f'{path} has no "training" list, and no imagesTr and labelsTr folders stand beside it.')
     labels = _labels(path, description.get("labels") or {}, description.get("regions_class_order"))
-    if listing.task == "classification":
+    if listing.task == CELLS:
         names = {str(value): name for value, name in labels["label_names"].items()}
         listing.cases = [replace(c, class_name=names.get(str(c.class_name), c.class_name)) for c in listing.cases]
         labels = {"label_names": labels["label_names"]}

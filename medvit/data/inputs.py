@@ -8,29 +8,21 @@ from pathlib import Path
 
 from medvit.data.case import Case
 from medvit.data.datalists import channel_names, list_entries, read_description
-from medvit.data.files import (
-    FORMATS,
-    IMAGE_FOLDERS,
-    case_id,
-    entries,
-    existing,
-    find_scans,
-    has_segments,
-    locate,
-    only_data_set,
-    subfolder,
-    with_suffix,
-)
+from medvit.data.folders import IMAGE_FOLDERS, find_scans, only_data_set, subfolder
 from medvit.data.layouts import TABLE_SUFFIXES, archive_cases
-from medvit.data.listing import case_of, check_count, distinguish, split_channel
-from medvit.data.tables import read_table
-from medvit.errors import MedvitError
+from medvit.data.listing import case_in_row, case_of, check_count, distinguish, split_channel
+from medvit.errors import MedvitError, raise_problems
+from medvit.io.paths import FORMATS, case_id, entries, existing, has_segments, locate, with_suffix
+from medvit.io.tables import read_table
 
 
-def find_images(path: Path, channels: int = 1) -> list[Case]:
+def find_images(path: Path, channels: int = 1, mask_column: str | None = None) -> list[Case]:
     """The scans to predict at a path, sorted by their unique ids, for a model that takes `channels` channels."""
     path = existing(path)
-    cases = _cases_in_folder(path, channels) if path.is_dir() else _cases_in_file(path, channels)
+    if mask_column:
+        cases = _cases_with_regions(path, channels, mask_column)
+    else:
+        cases = _cases_in_folder(path, channels) if path.is_dir() else _cases_in_file(path, channels)
     if not cases:
         raise MedvitError(f"{path} holds no scans. Expected {FORMATS}.")
     check_count(path, len(cases))
@@ -47,21 +39,40 @@ def find_images(path: Path, channels: int = 1) -> list[Case]:
     return sorted(unique, key=lambda case: case.id)
 
 
-def _cases_in_file(path: Path, channels: int) -> list[Case]:
+def _cases_with_regions(path: Path, channels: int, column: str) -> list[Case]:
+    found, hints = {}, ""
+    for file in with_suffix(path, ".json", *TABLE_SUFFIXES) if path.is_dir() else [path]:
+        try:
+            cases = _cases_in_file(file, channels, column)
+            if any(case.region for case in cases):
+                found[file] = cases
+        except MedvitError as error:
+            hints += f" {error}"
+    if not found:
+        raise MedvitError(
+            f"The model looks at a region of each scan, and {path} names none. Give a CSV with the columns image and "
+            f"{column}, or set mask_column to your column of masks.{hints}"
+        )
+    cases = found[only_data_set(path, list(found))]
+    raise_problems([f"{case.place}: {case.id} has no mask in {column}." for case in cases if not case.region], path)
+    return cases
+
+
+def _cases_in_file(path: Path, channels: int, mask: str | None = None) -> list[Case]:
     suffix = path.suffix.lower()
     if suffix == ".npz":
         splits = archive_cases(path)
         return splits.get("test") or [case for cases in splits.values() for case in cases]
     if suffix in TABLE_SUFFIXES:
-        return [case_of([locate(row["image"], path.parent)]) for row in read_table(path, ["image"]) if row["image"]]
+        rows = [row for row in read_table(path, ["image"]) if row["image"]]
+        return [case_in_row(f"{path}, line {row.line}", [row["image"]], row, path.parent, mask) for row in rows]
     if suffix == ".json":
         description = read_description(path)
-        listed = [(images, record) for _, images, record in list_entries(path, description) if images and all(images)]
-        chosen = [images for images, record in listed if record["split"] == "test"]
+        listed = [entry for entry in list_entries(path, description) if entry[1] and all(entry[1])]
+        chosen = [entry for entry in listed if entry[2]["split"] == "test"]
         tests = _scans_in(path.parent, "imagests")
         if chosen or (listed and not tests):
-            chosen = chosen or [images for images, _ in listed]
-            return [case_of([locate(image, path.parent) for image in images]) for images in chosen]
+            return [case_in_row(*entry, path.parent, mask) for entry in chosen or listed]
         channels = len(channel_names(path, description)) or channels
         return _group_channels(tests or _scans_in(path.parent, *IMAGE_FOLDERS), channels)
     if channels > 1 and split_channel(path)[1] is not None:

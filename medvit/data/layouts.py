@@ -6,13 +6,14 @@ from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 
-from medvit.data.case import Case, Manifest
-from medvit.data.files import IMAGE_FOLDERS, LABEL_FOLDERS, case_id, entries, find_scans, has_segments, subfolder
-from medvit.data.grids import check_shape
-from medvit.data.listing import MAX_SUGGESTIONS, SPLIT_NAMES, Listing, cell_text, check_count, split_channel, task_of
-from medvit.data.npz import array_shapes, open_array
-from medvit.data.tables import read_table
+from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Case, Columns, Manifest
+from medvit.data.folders import IMAGE_FOLDERS, LABEL_FOLDERS, find_scans, subfolder
+from medvit.data.listing import MAX_SUGGESTIONS, SPLIT_NAMES, Listing, cell_text, check_count, split_channel
 from medvit.errors import MedvitError, abridge, nearest
+from medvit.io.geometry import check_shape
+from medvit.io.npz import array_shapes, open_array
+from medvit.io.paths import case_id, entries, has_segments
+from medvit.io.tables import MissingColumns, read_table
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
@@ -27,7 +28,7 @@ def list_pairs(source: Path, folder: Path, channels: int | None = None) -> Listi
         images = labels = images or folder
     if not images or not labels:
         return None
-    listing = Listing(source, "segmentation")
+    listing = Listing(source, MASKS)
     _pair(listing, images, labels, channels, None)
     images, labels = subfolder(folder, ["imagests"]), subfolder(folder, ["labelsts"])
     if images and labels and entries(labels):
@@ -70,7 +71,7 @@ def _pair(listing: Listing, images: Path, labels: Path, channels: int | None, sp
 
 def read_class_folders(folder: Path) -> Manifest | None:
     """One folder for each class, or train, val and test folders that each hold those."""
-    listing = Listing(folder, "classification")
+    listing = Listing(folder, CELLS)
     scans = find_scans(folder)
     tops = {path.relative_to(folder).parts[0].lower() for path in scans if folder not in (path, path.parent)}
     if not tops or tops & {*IMAGE_FOLDERS, "imagests"}:
@@ -109,10 +110,13 @@ def _sign_of_masks(folder: Path, cases: list[Case]) -> str:
     return f"it has masks among its scans, such as {mixed[0]}" if 2 * len(mixed) > len(classes) else ""
 
 
-def read_case_table(path: Path) -> Manifest:
-    rows = read_table(path, ("image", "label"), ("patient", "fold", "split"))
+def read_case_table(path: Path, columns: Columns = DEFAULT_COLUMNS) -> Manifest:
+    try:
+        rows = read_table(path, ("image", *columns.keys), ("patient", "fold", "split"))
+    except MissingColumns as error:
+        raise MissingColumns(f"{error} Set label_column to the column to learn.") from None
     check_count(path, len(rows))
-    listing = Listing(path, task_of((row["label"] for row in rows), path.parent))
+    listing = Listing.of(path, rows, columns)
     marks_training = any(SPLIT_NAMES.get(row.get("split", "").lower()) == "train" for row in rows)
     for row in rows:
         where = f"{path}, line {row.line}"
@@ -144,7 +148,7 @@ def archive_cases(path: Path) -> dict[str, list[Case]]:
 
 
 def read_archive(path: Path) -> Manifest:
-    listing, shapes = Listing(path, "classification"), array_shapes(path)
+    listing, shapes = Listing(path, CELLS), array_shapes(path)
     for split, cases in archive_cases(path).items():
         name = f"{split}_labels"
         if shapes.get(name) not in ((len(cases),), (len(cases), 1)):

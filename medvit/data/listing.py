@@ -4,15 +4,16 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from medvit.data.case import Case, Manifest
-from medvit.data.files import case_id, describe_missing, exists, locate, volume_suffix
+from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Case, Columns, Manifest
 from medvit.errors import MedvitError, abridge, suggest
+from medvit.io.paths import case_id, describe_missing, exists, locate, volume_suffix
+from medvit.io.tables import Row, column_key
 
 MAX_CASES = 200_000
 # Each suggestion searches a whole folder, so only the first problems get one.
@@ -56,19 +57,34 @@ def check_count(source: Path, count: int) -> None:
 
 
 def task_of(labels: Iterable[object], base: Path) -> str:
-    """Segmentation if most of the labels name files."""
+    """`MASKS` if most of the labels name files."""
     counts = Counter(label for label in map(cell_text, labels) if label)
     files = sum(
         count
         for label, count in counts.items()
         if volume_suffix(label) or ("." in label and exists(path := locate(label, base)) and path.is_file())
     )
-    return "segmentation" if 2 * files >= counts.total() > 0 else "classification"
+    return MASKS if 2 * files >= counts.total() > 0 else CELLS
+
+
+def case_in_row(where: str, images: Sequence[str], record: Mapping[str, Any], base: Path, mask: str | None) -> Case:
+    """The scan of a table's row or a datalist's entry, with its other cells, and its region from the column `mask`."""
+    spelled = record.spelled if isinstance(record, Row) else record
+    cells = {
+        name: "" if cell is None else str(cell)
+        for name, cell in spelled.items()
+        if column_key(name) not in ("image", "images")
+    }
+    region = record.get(column_key(mask)) if mask else None
+    case = case_of([locate(image, base) for image in images])
+    return replace(case, region=locate(str(region), base) if cell_text(region) else None, cells=cells, place=where)
 
 
 def distinguish(cases: Sequence[Case]) -> list[Case]:
     """Prefix each id that recurs with the folders that tell its cases apart."""
-    result = []
+    result, regions = [], Counter(case.images for case in cases if case.region)
+    # Several lesions of one scan go by their masks.
+    cases = [replace(c, id=f"{c.id}_{case_id(c.region)}") if c.region and regions[c.images] > 1 else c for c in cases]
     for group in _group(cases, lambda case: case.id):
         folders = [Path(os.path.normpath(case.images[0].parent)).parts for case in group]
         shared = len(os.path.commonprefix(folders))
@@ -80,39 +96,49 @@ def distinguish(cases: Sequence[Case]) -> list[Case]:
 class Listing:
     """The cases of a data set as they are found, and a sentence for each one that cannot be used."""
 
-    def __init__(self, source: Path, task: str) -> None:
-        self.source, self.task = source, task
+    def __init__(self, source: Path, task: str, columns: Columns = DEFAULT_COLUMNS) -> None:
+        self.source, self.task, self.columns = source, task, columns
         self.cases: list[Case] = []
         self.problems: list[str] = []
         self.fields: set[str] = set()
 
+    @classmethod
+    def of(cls, source: Path, records: Iterable[Mapping[str, Any]], columns: Columns) -> "Listing":
+        """An empty listing for the kind of label that these records hold."""
+        labels = (record.get(columns.keys[0]) for record in records)
+        return cls(source, CELLS if columns.raw else task_of(labels, source.parent), columns)
+
     def add_record(self, where: str, images: Sequence[str], record: dict[str, Any]) -> None:
-        """Add a row of a table or an entry of a datalist, with its `label`, `patient`, `fold` and `split`."""
+        """Add a row of a table or an entry of a datalist, with its label, `patient`, `fold` and `split`."""
         self.fields.update(record)
         if not images or not all(images):
             self.problems.append(f"{where} names no image.")
             return
-        case = case_of([locate(image, self.source.parent) for image in images])
-        label, patient, fold, split = (cell_text(record.get(key)) for key in ("label", "patient", "fold", "split"))
+        columns = self.columns
+        case, given = case_in_row(where, images, record, self.source.parent, columns.mask), record.get(columns.keys[0])
+        label = "".join(cell_text(record.get(column_key(name))) for name in columns.labels)
+        patient, fold, split = (cell_text(record.get(key)) for key in ("patient", "fold", "split"))
         number = re.fullmatch(r"(?:fold[ _]?)?(-?[0-9]{1,9})", fold.lower())
-        mask = locate(str(record["label"]), self.source.parent) if label and self.task == "segmentation" else None
-        missing = next((path for path in (*case.images, mask) if path and not exists(path)), None)
+        mask = locate(str(given), self.source.parent) if label and self.task == MASKS else None
+        missing = next((path for path in (*case.images, mask, case.region) if path and not exists(path)), None)
         if not label and SPLIT_NAMES.get(split.lower()) == "test":
             return  # Unlabelled test scans are there to be predicted.
         if missing:
             fault = describe_missing(missing) if len(self.problems) < MAX_SUGGESTIONS else f"{missing} does not exist."
         elif split and split.lower() not in SPLIT_NAMES:
             fault = f"the split {split!r} is not known. {suggest(split, ('train', 'val', 'test'))}"
-        elif not label:
+        elif columns.mask and not case.region:
+            fault = f"{case.id} has no mask in the column {columns.mask}."
+        elif not label and not columns.raw:
             fault = f"{case.id} has no label."
-        elif isinstance(record["label"], list | dict):
+        elif isinstance(given, list | dict):
             fault = f"the label of {case.id} must be one file or one class, not {label[:60]}."
-        elif not mask and volume_suffix(label):
+        elif not (mask or columns.raw) and volume_suffix(label):
             fault = f"the label of {case.id} is a file, {label}, but the other labels are classes."
         elif fold and not number:
             fault = f"the fold {fold!r} is not a whole number."
         else:
-            case = replace(case, mask=mask, class_name=None if mask else label, patient=patient or None)
+            case = replace(case, mask=mask, class_name=None if mask or columns.raw else label, patient=patient or None)
             self.cases.append(
                 replace(case, fold=int(number[1]) if number else None, split=SPLIT_NAMES.get(split.lower()))
             )
@@ -132,6 +158,9 @@ class Listing:
                 problems.append(f"{abridge(files)} have the same case id, {group[0].id}. Rename or remove one.")
         if not cases and not problems:
             raise MedvitError(f"{self.source} has no labelled cases.")
+        scans = {case.images: case.id for case in reversed(cases)}
+        if self.columns.mask and len(scans) < len(cases) and not any(case.patient for case in cases):
+            cases = [replace(case, patient=scans[case.images]) for case in cases]  # or a scan would cross a split
         classes = _usual_spellings(case.class_name for case in cases)
         patients = _usual_spellings(case.patient for case in cases)
         cases = [replace(case, class_name=classes[case.class_name], patient=patients[case.patient]) for case in cases]

@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from medvit.data.case import Manifest
+from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Columns, Manifest
 from medvit.data.datalists import read_datalist
-from medvit.data.files import entries, existing, only_data_set, with_suffix
+from medvit.data.folders import only_data_set
 from medvit.data.layouts import TABLE_SUFFIXES, list_pairs, read_archive, read_case_table, read_class_folders
 from medvit.data.listing import PATIENT_COLUMN
 from medvit.data.segments import number_segments
-from medvit.data.tables import MissingColumns, find_columns
 from medvit.errors import MedvitError, abridge, check_choice
-from medvit.networks.presets import TASKS
+from medvit.io.paths import entries, existing, with_suffix
+from medvit.io.tables import MissingColumns, find_columns
 
-_READERS = {".json": read_datalist, ".npz": read_archive, **dict.fromkeys(TABLE_SUFFIXES, read_case_table)}
+_READERS = {".json": read_datalist, **dict.fromkeys(TABLE_SUFFIXES, read_case_table)}
 _SPLIT_COLUMN = re.compile(f"fold|split|{PATIENT_COLUMN.pattern}")
 _LAYOUTS = (
     "a dataset.json, images/ beside labels/, a CSV with image and label columns, "
@@ -24,15 +24,22 @@ _LAYOUTS = (
 )
 
 
-def read_manifest(path: Path, task: str | None = None, label_names: Mapping[int, str] | None = None) -> Manifest:
-    """The labelled cases in a folder or manifest file. Where there are masks and classes, masks are the default.
+def read_manifest(
+    path: Path,
+    task: str | None = None,
+    label_names: Mapping[int, str] | None = None,
+    columns: Columns = DEFAULT_COLUMNS,
+) -> Manifest:
+    """The labelled cases in a folder or manifest file.
 
-    `label_names` are a model's. Named segments get its values.
+    Args:
+        task: the kind of label. Where there are both, `MASKS` are the default.
+        label_names: a model's. Named segments get its values.
     """
     if task is not None:
-        check_choice("task", task, TASKS)
+        check_choice("task", task, (MASKS, CELLS))
     path = existing(path)
-    manifest = number_segments(_choose(path, task), label_names)
+    manifest = number_segments(_choose(path, task, columns), label_names)
     if path.is_dir() or path.name == "dataset.json":
         unused = _unused_tables(path if path.is_dir() else path.parent, manifest)
         manifest = replace(manifest, warnings=(*manifest.warnings, *unused))
@@ -56,50 +63,59 @@ def _unused_tables(folder: Path, manifest: Manifest) -> Iterator[str]:
                 )
 
 
-def _choose(path: Path, task: str | None) -> Manifest:
+def _choose(path: Path, kind: str | None, columns: Columns) -> Manifest:
     other = None
-    for manifest in _manifests(path):
-        if manifest.task == (task or "segmentation"):
+    for manifest in _manifests(path, columns):
+        if manifest.task == (kind or MASKS):
             return manifest
         other = other or manifest
     assert other is not None  # `_manifests` raises if it finds nothing.
-    if task is not None:
-        found = "masks" if other.task == "segmentation" else "classes"
-        raise MedvitError(f"task is {task}, but the labels in {other.source} are {found}. Use the {other.task} task.")
+    if kind is not None:
+        found = "masks" if other.task == MASKS else "classes"
+        raise MedvitError(
+            f"task is {columns.task or kind}, but the labels in {other.source} are {found}. Use the {other.task} task."
+        )
     return other
 
 
-def _manifests(path: Path) -> Iterator[Manifest]:
+def _manifests(path: Path, columns: Columns) -> Iterator[Manifest]:
     """Each way to read the path, the most explicit first."""
+    plain = columns.keys == DEFAULT_COLUMNS.keys  # or else only a layout with columns will do
+    expected = _LAYOUTS if plain else f"a CSV with the columns image, {', '.join(columns.keys)}"
     if not path.is_dir():
-        if path.suffix.lower() not in _READERS:
-            raise MedvitError(f"{path} is not a data set. Expected {_LAYOUTS}.")
-        yield _READERS[path.suffix.lower()](path)
+        if plain and path.suffix.lower() == ".npz":
+            yield read_archive(path)
+        elif path.suffix.lower() in _READERS:
+            yield _READERS[path.suffix.lower()](path, columns)
+        else:
+            raise MedvitError(f"{path} is not a data set. Expected {expected}.")
         return
-    found = described = (path / "dataset.json").is_file()
-    if described:
-        yield read_datalist(path / "dataset.json")
+    found, described = False, (path / "dataset.json").is_file()
     tables, hints = [], ""
-    for file in with_suffix(path, *TABLE_SUFFIXES):
+    for file in [path / "dataset.json"] * described + with_suffix(path, *TABLE_SUFFIXES):
         try:
-            tables.append(read_case_table(file))
+            manifest = _READERS[file.suffix.lower()](file, columns)
         except MissingColumns as error:
             hints += f" {error}"
-    pairs = None if described else list_pairs(path, path)
-    for task in TASKS:
-        if rivals := [table for table in tables if table.task == task]:
+            continue
+        found = True
+        if file.suffix == ".json":
+            yield manifest
+        else:
+            tables.append(manifest)
+    pairs = list_pairs(path, path) if plain and not described else None
+    for kind in (MASKS, CELLS):
+        if rivals := [table for table in tables if table.task == kind]:
             only_data_set(path, [table.source for table in rivals])
-            found = True
             yield rivals[0]
-        elif task == "segmentation" and pairs:
-            found = True
+        elif kind == MASKS and pairs:
             yield pairs.manifest()
-    if found:
+    if found or pairs:
         return
-    if archives := with_suffix(path, ".npz"):
+    if plain and (archives := with_suffix(path, ".npz")):
         yield read_archive(only_data_set(path, archives))
-    elif classes := read_class_folders(path):
+    elif plain and (classes := read_class_folders(path)):
         yield classes
     else:
         held = abridge([entry.name for entry in entries(path)]) or "nothing"
-        raise MedvitError(f"{path} is not a labelled data set; it holds {held}. Expected {_LAYOUTS}.{hints}")
+        raise MedvitError(f"{path} is not a labelled data set; it holds {held}. Expected {expected}.{hints}")

@@ -7,12 +7,13 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
-from medvit.data.case import Case, Volume
-from medvit.data.grids import grid_difference, reorder_like, same_places
+from medvit.data.case import Case
 from medvit.data.parts import label_parts, structures
-from medvit.data.segments import list_segments, merge_segments
-from medvit.data.volumes import read_file
 from medvit.errors import MedvitError, abridge, check_choice
+from medvit.io.geometry import grid_difference, reorder_like, same_places
+from medvit.io.slicer import list_segments, merge_segments
+from medvit.io.volumes import read_file
+from medvit.io.voxels import Volume
 
 LABEL_GRIDS = ("strict", "resample", "voxels")
 _ROUNDING = 0.01

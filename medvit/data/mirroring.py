@@ -16,7 +16,7 @@ MIN_Z = 4.5
 
 
 def safe_mirror_axes(cases: Sequence[Facts], names: Iterable[str], classes: Sequence[str | None]) -> list[int]:
-    """`classes` holds each case's class, or None for segmentation.
+    """`classes` holds each case's class, or None where the labels are masks.
 
     Scans that know their orientation are only ever mirrored left to right: none will arrive upside down.
     """

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from medvit.console import times
 from medvit.data.body import AIR_HU
-from medvit.data.case import Volume
 from medvit.data.plan import Plan
 from medvit.data.survey import Facts
 from medvit.errors import abridge
+from medvit.io.voxels import Volume
 
 MIN_CASES = 4
 SPREADS = 3
@@ -91,7 +92,7 @@ def _beyond_a_gap(values: np.ndarray, gap: float) -> np.ndarray:
 
 
 def _mm(values: Sequence[float] | np.ndarray) -> str:
-    return "×".join(f"{value:.4g}" for value in np.round(values, 4)) + " mm"
+    return f"{times(np.round(values, 4), 4)} mm"
 
 
 def spacing_cause(spacing: np.ndarray, usual: np.ndarray) -> str:

@@ -1,13 +1,15 @@
 """The plan: how scans are prepared for the network, and what its outputs mean. Saved as `plan.json`."""
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, model_validator
 
-from medvit.data.documents import read_json
+from medvit.data.case import MASKS
 from medvit.errors import MedvitError, describe_invalid
+from medvit.io.documents import read_json
 
 FORMAT_VERSION = 2  # the defaults of the keys that it adds are what format 1 meant
 MAX_ROI_VOXELS = 512**3
@@ -35,6 +37,14 @@ class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     seen_high: tuple[float, float]
 
 
+class Target(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """A column of numbers to learn. The network's output for it is (value - mean) / std."""
+
+    name: str
+    mean: float = 0.0
+    std: float = Field(1.0, gt=0)
+
+
 class Plan(BaseModel, frozen=True, extra="forbid"):
     """Every per-axis entry is in RAS order: left to right, back to front, bottom to top.
 
@@ -50,16 +60,19 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         mirror_pairs: mask values that change places when a scan is mirrored left to right.
         region_values: the mask value that is painted for each region, if the data set names them.
         seen_extent: the smallest and the largest field of view among the training scans, in mm.
+        label_column, mask_column: where a table has the labels, and the masks to which scans are cropped.
+        targets: the network's outputs, where those are not `classes`.
+        activation: what makes them probabilities. `regions` always take a sigmoid.
     """
 
     format_version: int = FORMAT_VERSION
-    task: Literal["segmentation", "classification"]
+    task: str
     spacing: Spacing
     roi_size: Size
     strides: list[tuple[Literal[1, 2], Literal[1, 2], Literal[1, 2]]]
     mirror_axes: list[Literal[0, 1, 2]]
     channels: list[Channel] = Field(min_length=1)
-    classes: list[str] = Field(min_length=2)
+    classes: list[str] = []
     label_values: list[int] = []
     regions: dict[str, list[int]] = {}
     ignore_label: int | None = None
@@ -69,6 +82,10 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     mirror_pairs: list[tuple[int, int]] = []
     region_values: list[int] = []
     seen_extent: tuple[Spacing, Spacing] | None = None
+    label_column: list[str] = Field(["label"], min_length=1)
+    mask_column: str | None = None
+    targets: list[Target] = []
+    activation: Literal["softmax", "sigmoid", "none"] = "softmax"
 
     @model_validator(mode="after")
     def _check(self) -> "Plan":
@@ -76,8 +93,10 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
             raise ValueError(f"roi_size {list(self.roi_size)} is past the limit of 512³ voxels. Lower it")
         if len(set(self.classes)) < len(self.classes) or len(set(self.mirror_axes)) < len(self.mirror_axes):
             raise ValueError("classes and mirror_axes may not repeat an entry")
+        if len(self.classes) < 2 and not self.targets:
+            raise ValueError("classes needs at least 2 entries")
         listed = self.label_values
-        if self.segments and (not len(listed) == len(set(listed)) == len(self.classes) or listed[0] != 0):
+        if (listed or self.segments) and (not len(listed) == len(set(listed)) == len(self.classes) or listed[0] != 0):
             raise ValueError("label_values needs a different value for each of classes, starting with 0")
         if self.ignore_label in listed:
             raise ValueError(f"ignore_label is {self.ignore_label}, which is also a class. Use another value")
@@ -89,8 +108,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         paired = [value for pair in self.mirror_pairs for value in pair]
         if len(set(paired)) < len(paired) or not set(paired) <= set(listed[1:]) or (paired and self.regions):
             raise ValueError("mirror_pairs needs different values of label_values other than 0, and no regions")
-        if self.crop and not self.segments:
-            raise ValueError("crop is for segmentation only")
+        if self.crop and not listed:
+            raise ValueError("crop is for plans with label_values only")
         return self
 
     def _check_regions(self) -> None:
@@ -122,16 +141,29 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def segments(self) -> bool:
-        return self.task == "segmentation"
+        """Whether the labels are masks."""
+        return self.task == MASKS
 
     @property
     def in_channels(self) -> int:
         return len(self.channels)
 
     @property
+    def outputs(self) -> list[str]:
+        """The names of the network's output channels."""
+        return [target.name for target in self.targets] or list(self.regions or self.classes)
+
+    @property
     def num_classes(self) -> int:
-        """The network's output channels."""
-        return len(self.regions or self.classes)
+        return len(self.outputs)
+
+    @property
+    def averaging(self) -> dict[str, bool]:
+        """The arguments with which an ensemble or a flip average takes the mean of these outputs."""
+        return {"sigmoid": bool(self.regions) or self.activation == "sigmoid", "raw": self.activation == "none"}
+
+    def standardize(self, values: Sequence[float]) -> list[float]:
+        return [(value - target.mean) / target.std for value, target in zip(values, self.targets, strict=True)]
 
     @property
     def structures(self) -> dict[str, list[int]]:

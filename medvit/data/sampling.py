@@ -31,10 +31,13 @@ class CachedVolumes(Dataset):
         return self._whole(self.data[index])
 
     def _whole(self, name: str) -> dict[str, Any]:
-        if self.plan.segments:
+        case = self.cache.cases[name]
+        if case.mask:
             label = torch.tensor(self.cache.load(name, "label"))
+        elif case.targets:
+            label = torch.tensor(self.plan.standardize(case.targets), dtype=torch.float32)
         else:
-            label = torch.tensor(self.plan.classes.index(str(self.cache.cases[name].class_name)))
+            label = torch.tensor(self.plan.classes.index(str(case.class_name)))
         return {"case": name, "image": torch.tensor(self.cache.load(name, "image")), "label": label}
 
 
@@ -69,13 +72,14 @@ class _Stream(CachedVolumes):
 
 
 class VolumeStream(_Stream):
-    """Whole volumes for classification. With `balance`, every class comes up equally often."""
+    """Whole volumes, but for those with only empty targets. With `balance`, every class comes up equally often."""
 
     def __init__(
         self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, balance: bool = True, transform: Any = None
     ) -> None:
+        data = [name for name in data if not np.isnan(cache.cases[name].targets or 0).all()]
         super().__init__(data, cache, plan, seed, transform)
-        classes = np.array([cache.cases[name].class_name for name in self.data])
+        classes = np.array([cache.cases[name].class_name or "" for name in self.data])
         self.groups = [np.flatnonzero(classes == name) for name in np.unique(classes)] if balance else []
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:

@@ -3,16 +3,24 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from medvit.data.case import Case, Manifest, Split
 from medvit.errors import MedvitError, abridge
 
 # nnU-Net's seed, so that scores compare with its published ones.
 SEED = 12345
+# From the cases, and the most strata that they can fill, to each one's stratum. With only "", folds are plain.
+Strata = Callable[[Sequence[Case], int], list[str]]
 
 
-def make_split(manifest: Manifest, fold: int | str, num_folds: int, patient_regex: str | None = None) -> Split:
+def by_class(cases: Sequence[Case], most: int) -> list[str]:
+    return [case.class_name or "" for case in cases]
+
+
+def make_split(
+    manifest: Manifest, fold: int | str, num_folds: int, patient_regex: str | None = None, strata: Strata = by_class
+) -> Split:
     """One fold of the user's own folds or split, or else of `num_folds` seeded ones. `all` validates on nothing."""
     patients = patients_of(manifest, patient_regex)
     test = tuple(sorted(case.id for case in manifest.cases if case.split == "test"))
@@ -23,7 +31,7 @@ def make_split(manifest: Manifest, fold: int | str, num_folds: int, patient_rege
     if fold == "all":
         folds = {"all": Split(tuple(case.id for case in pool), ())}
     else:
-        folds = dict(_own_folds(manifest).items() or enumerate(_seeded_folds(manifest, num_folds, patients)))
+        folds = dict(_own_folds(manifest).items() or enumerate(_seeded_folds(manifest, num_folds, patients, strata)))
     # A fault in a later fold should not wait until the earlier ones have trained.
     for name, split in folds.items():
         _check(f"{manifest.source}, fold {name}", Split(split.train, split.val, test), patients, name != "all")
@@ -85,20 +93,19 @@ def _own_folds(manifest: Manifest) -> dict[int, Split]:
     return {0: _holding_out(pool, val)} if val else {}
 
 
-def _seeded_folds(manifest: Manifest, num_folds: int, patients: Mapping[str, str]) -> list[Split]:
-    """Folds of patients, or of cases where there are none. A patient counts towards the rarest of their classes."""
+def _seeded_folds(manifest: Manifest, num_folds: int, patients: Mapping[str, str], strata: Strata) -> list[Split]:
+    """Folds of patients, or of cases where there are none. A patient counts towards the rarest of their strata."""
     from sklearn.model_selection import KFold, StratifiedKFold
 
     if num_folds < 2:
         raise MedvitError(f"num_folds: {num_folds} is too few. Use 2 or more, or fold: all to train on everything.")
     pool = _pool(manifest)
     unit_of = {case.id: patients.get(case.id, case.id) for case in pool}
-    sizes = Counter(case.class_name for case in pool)
-    classes = {
-        unit_of[case.id]: case.class_name or "" for case in sorted(pool, key=lambda case: -sizes[case.class_name])
-    }
+    found = strata(pool, max(len(set(unit_of.values())) // num_folds, 1))
+    sizes = Counter(found)
+    classes = dict(sorted(zip(unit_of.values(), found, strict=True), key=lambda pair: -sizes[pair[1]]))
     units = sorted(classes)
-    stratified = manifest.task == "classification"
+    stratified = any(found)
     most = max(Counter(classes.values()).values())
     if most < num_folds:
         what = f"{most} {'patient' if patients else 'case'}{'s' * (most > 1)}{' in its largest class' * stratified}"

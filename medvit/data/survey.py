@@ -14,12 +14,13 @@ from medvit.atomic import write_text
 from medvit.data.body import box_shape, find_body
 from medvit.data.case import Case
 from medvit.data.masks import read_mask
-from medvit.data.orientation import to_ras
 from medvit.data.padding import fill_padding
 from medvit.data.parallel import map_cases
 from medvit.data.parts import are_lesions, label_parts, structures
-from medvit.data.volumes import read_image, source_files
+from medvit.data.regions import region_box
+from medvit.data.scans import read_image, source_files
 from medvit.errors import MedvitError
+from medvit.io.orientation import to_ras
 
 SURVEY_VERSION = 6
 MAX_LABELS = 1000
@@ -36,8 +37,8 @@ class Facts(BaseModel, frozen=True):
         ranges: each channel's 0.5th percentile, median and 99.5th percentile.
         foreground: evenly spaced quantiles of each channel, under the mask, less its ignored voxels, if any are left.
         centres: each mask value's centre of mass, from -0.5 to 0.5 along each axis.
-        thumbnail: a classification case's coarse means and maxima, for the mirror test.
-        body: the size in voxels of the box around the body.
+        thumbnail: coarse means and maxima of a case without a mask, for the mirror test.
+        body: the size in voxels of the box around the case's region, or else around the body.
         outside_body: how many labelled voxels that box leaves out.
         thickness_mm: of each mask value, as the side of a cube with the same ratio of volume to surface.
         parts: how many connected parts each mask value has.
@@ -94,7 +95,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
     image_digest = digest(image.data.shape, *image.data)
     fill_all_padding(image.data)
     ranges = [intensity_range(channel) for channel in image.data]
-    body, thickness_mm, parts = find_body(image.data, image.spacing, ranges), {}, {}
+    body, thickness_mm, parts, image_seen = find_body(image.data, image.spacing, ranges), {}, {}, image.data
     if case.mask is not None:
         mask = to_ras(read_mask(case, stored, label_grid))
         labels = np.ascontiguousarray(mask.data[0])
@@ -110,8 +111,11 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
                     f"{case.mask} has the value {value} on single slices with empty ones between, which are taught "
                     "and scored as background. If they were not annotated, give them a value and set ignore_label.",
                 )
-    else:
-        thumbnail = _thumbnail(image.data)
+    elif case.region is not None:
+        body, odd = region_box(case, stored, label_grid)
+        image_seen, warnings, mask_digest = image.data[:, *body], warnings + odd, digest(body)
+    if case.mask is None:
+        thumbnail = _thumbnail(image_seen)
     levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
     return Facts(
         image_digest=image_digest,
@@ -120,7 +124,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         spacing=tuple(round(mm, 5) for mm in image.spacing),
         oriented=image.oriented,
         ranges=ranges,
-        foreground=[_quantiles(channel if inside is None else channel[inside], levels) for channel in image.data],
+        foreground=[_quantiles(channel if inside is None else channel[inside], levels) for channel in image_seen],
         voxels=voxels,
         centres=centres,
         thumbnail=thumbnail,

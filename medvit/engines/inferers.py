@@ -18,7 +18,7 @@ from medvit.data.plan import Plan
 from medvit.engines.runtime import autocast, blaming
 from medvit.networks.ensemble import Ensemble, FlipAverage
 from medvit.networks.segmenter import Segmenter, has_wide_head
-from medvit.transforms.resample import ROWS
+from medvit.transforms.resample import ROWS, pad
 
 MAX_WHOLE_BYTES = 2**29  # of logits; a larger scan is predicted in slabs
 BATCH_VOXELS = {"cpu": 2**19, "cuda": 2**22}
@@ -31,17 +31,7 @@ PIECE_LOGITS = 2**21  # stay in a processor's cache
 def _with_flips(network: Any, plan: Plan, tta: bool) -> Any:
     if not (tta and plan.mirror_axes):
         return network
-    return FlipAverage(network, plan.mirror_axes, bool(plan.regions), plan.mirrored_classes)
-
-
-def pad(volume: Tensor, pads: Sequence[int], with_air: bool) -> Tensor:
-    """`F.pad` for (..., x, y, z), with zeros or with each channel's lowest value."""
-    if not any(pads):
-        return volume
-    if not with_air:
-        return F.pad(volume, pads)
-    padded = torch.stack([F.pad(channel, pads, value=float(channel.min())) for channel in volume.flatten(0, -4)])
-    return padded.unflatten(0, volume.shape[:-3])
+    return FlipAverage(network, plan.mirror_axes, mirrored=plan.mirrored_classes, **plan.averaging)
 
 
 def _once_for_air(predict: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

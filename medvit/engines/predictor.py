@@ -1,6 +1,7 @@
 """From files to results, one scan at a time. A bad scan is noted, and the rest go on."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,12 @@ from torch import Tensor, nn
 
 from medvit.console import warn
 from medvit.data.case import Case
-from medvit.data.plan import Plan
-from medvit.data.tables import write_table
-from medvit.data.volumes import write_volume
 from medvit.engines import ranks
 from medvit.engines.inferers import logits_in_slabs, needs_slabs
 from medvit.engines.progress import showing
 from medvit.engines.runtime import explain_out_of_memory, keep_freed_memory
 from medvit.engines.trainer import silence_exception_log
 from medvit.errors import MedvitError, root_cause
-from medvit.metrics.classification import case_rows
-from medvit.transforms.postprocess import describe_removed
 
 
 class Scans:
@@ -39,13 +35,34 @@ class Scans:
         return self.transform({"case": item} if isinstance(item, Case) else item)
 
 
+class Writer(ABC):
+    """A predictor's handler that puts results on disk."""
+
+    @abstractmethod
+    def paths(self, cases: Sequence[Case]) -> list[Path]:
+        """What it would write, to be checked before any work."""
+
+    @abstractmethod
+    def take(self, output: dict[str, Any]) -> None:
+        """One scan's dictionary, after `postprocessing`."""
+
+    def write(self) -> None:
+        """After the last scan, on every rank."""
+        return
+
+    def attach(self, engine: Any) -> None:
+        engine.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda: engine.state.output and self.take(engine.state.output)
+        )
+
+
 class Predictor(SupervisedEvaluator):
     """Each iteration's output is the dictionary after `postprocessing`, or is empty if the scan failed.
 
     Attributes:
         failures: after a run, a sentence for each scan that failed on any rank.
         warnings: likewise, for each thing that was odd. Those in `known` are not said again.
-        removed_ml: likewise, by case id, what `largest_component` took from each class.
+        findings: likewise, by case id, what postprocessing left under that key.
     """
 
     def __init__(
@@ -64,15 +81,15 @@ class Predictor(SupervisedEvaluator):
         self.dataset, self.postprocessing, self.precision = dataset, postprocessing, precision
         handlers = [handler for handler in val_handlers or [] if handler is not None]
         self._register_handlers(handlers)
-        self.writers = [handler for handler in handlers if isinstance(handler, MaskWriter | TableWriter)]
+        self.writers = [handler for handler in handlers if isinstance(handler, Writer)]
         self.failures: list[str] = []
         self.warnings: list[str] = []
         self.known: set[str] = set()
-        self.removed_ml: dict[str, dict[str, float]] = {}
+        self.findings: dict[str, Any] = {}
         self._unsaid: list[str] = []  # only the first rank prints
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        self.failures, self.warnings, self._unsaid, self.removed_ml = [], [], [], {}
+        self.failures, self.warnings, self._unsaid, self.findings = [], [], [], {}
         if self.state.device.type == "cpu":
             keep_freed_memory()
         if self.state.epoch_length:
@@ -80,12 +97,11 @@ class Predictor(SupervisedEvaluator):
                 super().run(global_epoch)
         self.failures = [failure for part in ranks.gather(self.failures) for failure in part]
         self.warnings = [warning for part in ranks.gather(self.warnings) for warning in part]
-        self.removed_ml = dict(sorted(item for part in ranks.gather(self.removed_ml) for item in part.items()))
+        self.findings = dict(sorted(item for part in ranks.gather(self.findings) for item in part.items()))
         for warning in itertools.chain(*ranks.gather(self._unsaid)):
             warn(warning)
         for writer in self.writers:
-            if isinstance(writer, TableWriter):
-                writer.write()
+            writer.write()
 
     def _iteration(self, engine: Any, index: Any) -> dict:
         self.state.output = {}
@@ -95,9 +111,10 @@ class Predictor(SupervisedEvaluator):
                 for warning in data.get("warnings", ()):
                     self._warn(warning)
                 self.state.output = self.postprocessing({**data, "pred": self._predict(data["image"][None])})
-                if removed_ml := self.state.output.get("removed_ml"):
-                    self.removed_ml[data["case"].id] = removed_ml
-                    self._warn(describe_removed(data["case"].id, removed_ml))
+                if findings := self.state.output.get("findings"):
+                    self.findings[data["case"].id] = findings
+                for warning in self.state.output.get("warnings", ())[len(data.get("warnings", ())) :]:
+                    self._warn(warning)
         except (RuntimeError, MedvitError) as error:
             cause, item = root_cause(error), self.dataset.data[index]
             if not isinstance(cause, MedvitError) or isinstance(cause, OSError):
@@ -122,50 +139,3 @@ def _finite(logits: Tensor) -> Tensor:
     if not logits.float().sum().isfinite():
         raise MedvitError("the network's output is not finite. Check the scan's intensities, or set precision: fp32.")
     return logits
-
-
-class MaskWriter:
-    """Writes `<case>.nii.gz`, and `probabilities/<case>.nii.gz` where the output has them."""
-
-    def __init__(self, output_dir: str) -> None:
-        self.folder = Path(output_dir)
-
-    def paths(self, cases: Sequence[Case]) -> list[Path]:
-        return [self.folder / f"{case.id}.nii.gz" for case in cases]
-
-    def attach(self, engine: Predictor) -> None:
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: self._write(engine.state.output))
-
-    def _write(self, output: dict[str, Any]) -> None:
-        if output:
-            (path,), geometry = self.paths([output["case"]]), output["geometry"]
-            place = geometry.affine, geometry.oriented, geometry.forms
-            write_volume(path, output["pred"], *place)
-            if "probabilities" not in output:
-                (self.folder / "probabilities" / path.name).unlink(missing_ok=True)  # they were an older mask's
-            else:
-                write_volume(self.folder / "probabilities" / path.name, output["probabilities"], *place)
-
-
-class TableWriter:
-    """Writes `predictions.csv`."""
-
-    def __init__(self, output_dir: str, plan: Plan) -> None:
-        self.path, self.plan = Path(output_dir) / "predictions.csv", plan
-        self._found: dict[str, Any] = {}
-
-    def paths(self, cases: Sequence[Case]) -> list[Path]:
-        return [self.path]
-
-    def attach(self, engine: Predictor) -> None:
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: self._note(engine.state.output))
-
-    def _note(self, output: dict[str, Any]) -> None:
-        if output:
-            self._found[output["case"].id] = output["pred"]
-
-    def write(self) -> None:
-        found = dict(sorted(item for part in ranks.gather(self._found) for item in part.items()))
-        if found:
-            rows = case_rows(list(found), list(found.values()), self.plan.classes)  # type: ignore[arg-type]
-            ranks.on_first(lambda: write_table(self.path, rows))

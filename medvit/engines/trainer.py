@@ -1,4 +1,4 @@
-"""The one training loop, for both tasks. An iteration is one optimiser step, accumulation included."""
+"""The one training loop, for every task. An iteration is one optimiser step, accumulation included."""
 
 import logging
 import time
@@ -17,12 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 from medvit.engines import ranks
 from medvit.engines.divergence import Diverged, diverged, has_exploded, trial_loss
 from medvit.engines.loader import StepLoader
-from medvit.engines.losses import SegmentationLoss
 from medvit.engines.runtime import autocast, blaming, explain_out_of_memory, is_dead_loader, keep_freed_memory, seed_all
 from medvit.engines.schedule import Schedule
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import RunError, abridge
-from medvit.networks.segmenter import has_wide_head
 
 UNLIMITED_EPOCHS = 10**9
 READ_EVERY = 20  # steps between looks at the loss, each of which makes the host wait for a GPU
@@ -75,6 +73,16 @@ class _Output(dict):
         if key != "pred":
             raise KeyError(key)
         return self.setdefault(key, self.logits())
+
+
+class Loss(nn.Module):
+    """A loss that may follow the run's `progress`, from 0 to 1. Any other callable serves as a loss too."""
+
+    progress = 0.0
+
+    def head_of(self, network: nn.Module) -> nn.Linear | None:
+        """The network's last layer, if this loss would rather be called with features, labels and that layer."""
+        return None
 
 
 def silence_exception_log(logger: logging.Logger) -> None:
@@ -173,7 +181,8 @@ class Trainer(SupervisedTrainer):
             self._forward = torch.compile(self._forward)
         self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self._statistics = [buffer for name, buffer in self.network.named_buffers() if "running_" in name]
-        self._head = self._head_for_the_loss()
+        loss, plain = self.loss_function, type(self.inferer) is SimpleInferer
+        self._head = loss.head_of(self.network) if isinstance(loss, Loss) and plain else None
         self.loader.first_step = self.state.iteration = self.tally.steps
         self.loader.stage = self.loader.stage_at(self.progress)
         self.state.epoch = self.tally.steps // self.schedule.iterations_per_epoch
@@ -195,12 +204,6 @@ class Trainer(SupervisedTrainer):
             ) from None
         finally:
             self.loader.close()
-
-    def _head_for_the_loss(self) -> nn.Linear | None:
-        """The network's last layer, if the loss is to apply it."""
-        shipped = type(self.inferer) is SimpleInferer and type(self.loss_function) is SegmentationLoss
-        in_chunks = shipped and getattr(self.loss_function, "in_chunks", False)
-        return self.network.head if in_chunks and has_wide_head(self.network) else None
 
     def _before_batch(self, engine: Any) -> None:
         self._asked = time.perf_counter()
@@ -241,7 +244,7 @@ class Trainer(SupervisedTrainer):
         images, labels = (batch[key].to(device, non_blocking=True) for key in ("image", "label"))
         size = [self.loader.stage.size] if self.loader.stage else []
         images, labels = self.augmentation(images, labels, batch["seed"].tolist(), *size)
-        if isinstance(self.loss_function, SegmentationLoss):
+        if isinstance(self.loss_function, Loss):
             self.loss_function.progress = self.progress
         statistics = torch.cat(self._statistics) if self._statistics else None
         self.optimizer.zero_grad()
@@ -250,7 +253,7 @@ class Trainer(SupervisedTrainer):
         parts = self.accumulation_steps
         for i, (image, label) in enumerate(zip(images.chunk(parts), labels.chunk(parts), strict=True)):
             with self._accumulating() if i < parts - 1 else nullcontext():
-                self._forward_to_loss(output, image, label)
+                self.forward_to_loss(output, image, label)
                 self.fire_event(IterationEvents.LOSS_COMPLETED)
                 # The weight is NaN where the loss is not finite, so the gradient tells every rank.
                 weight = output["loss"].detach() * 0 + 1 / parts
@@ -263,7 +266,8 @@ class Trainer(SupervisedTrainer):
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
 
-    def _forward_to_loss(self, output: _Output, image: Tensor, label: Tensor) -> None:
+    def forward_to_loss(self, output: _Output, image: Tensor, label: Tensor) -> None:
+        """Puts `loss` in `output`. A task whose step is not a network and then a loss replaces this."""
         head = self._head
         keys = "network_def, model_args, roi_size, precision" + " and compile" * self.compile
         with blaming("The network", keys, image), autocast(self.state.device, self.precision):

@@ -1,23 +1,55 @@
 """Scores during training, on the cached validation cases. The final scores come from the predictor."""
 
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedEvaluator
-from torch import nn
+from torch import Tensor, nn
 
+from medvit.data.plan import Plan
 from medvit.engines import ranks
 from medvit.engines.inferers import logits_in_slabs
 from medvit.engines.progress import showing
-from medvit.engines.scorers import AucScorer, DiceScorer
 from medvit.engines.trainer import BETWEEN_STEPS, Trainer, TrainingEvents, silence_exception_log
 
 AUTO_VALIDATIONS = 10
 MAX_VALIDATION_SHARE = 0.1
 BUDGET_SHARE, TURN_SHARE = 0.04, 0.01  # of a timed budget: for all validations, and for one
+
+
+class Scorer(ABC):
+    """Turns each case's outputs into a result, and the results into scores.
+
+    Attributes:
+        name: of the score that picks the best weights.
+        fewest_cases: of which a score still says something.
+    """
+
+    name: str
+    lower_is_better = False
+    fewest_cases = 30
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def decide(self, logits: Tensor) -> Tensor:
+        """On the host. It may get a scan in slabs, which are then joined."""
+        return logits.double().cpu()
+
+    def measure(self, decided: Tensor, label: Tensor) -> Any:
+        return label.numpy(), decided.numpy()
+
+    @abstractmethod
+    def summarize(self, results: Sequence[Any]) -> dict[str, float]: ...
+
+    def figures(self, results: Sequence[Any], example: Mapping[str, Any]) -> dict[str, Any]:
+        """For TensorBoard. `example` is the first case, with what was `decided` for it."""
+        return {}
 
 
 class Validator(SupervisedEvaluator):
@@ -29,7 +61,7 @@ class Validator(SupervisedEvaluator):
         dataset: Any,
         network: nn.Module,
         inferer: Any,
-        scorer: DiceScorer | AucScorer,
+        scorer: Scorer,
         precision: str = "fp32",
         val_handlers: list | None = None,
         postprocessing: Any = None,
@@ -88,7 +120,7 @@ class Validator(SupervisedEvaluator):
         return self.state.output
 
 
-class Validation:
+class ValidationTimer:
     """Runs the validator during training, and at its end.
 
     Args:
@@ -151,7 +183,7 @@ class Validation:
             self._run(trainer)
             score = self.validator.scores.get(self.validator.scorer.name)
             if score is not None:
-                trainer.weights.record(score, tally.steps)
+                trainer.weights.record(score, tally.steps, self.validator.scorer.lower_is_better)
         tally.validation_owed = len(self.validator.results) < len(self.validator.chosen)
         if tally.validation_owed:
             return

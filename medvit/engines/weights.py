@@ -28,9 +28,11 @@ def prepare_network(
     if freeze_backbone:
         backbone_of(network, "freeze_backbone").requires_grad_(False)
     if activation_checkpointing:
-        for module in backbone_of(network, "activation_checkpointing").modules():
-            if isinstance(module, Block):
-                module.recompute = True
+        blocks = [m for m in backbone_of(network, "activation_checkpointing").modules() if isinstance(m, Block)]
+        if not blocks:
+            raise MedvitError("activation_checkpointing needs a backbone of medvit's blocks. Leave it unset.")
+        for block in blocks:
+            block.recompute = True
     return network.to(device)
 
 
@@ -87,10 +89,10 @@ class WeightKeeper:
         finally:
             self.network.load_state_dict(trained, strict=False)
 
-    def record(self, score: float, step: int) -> None:
+    def record(self, score: float, step: int, lower_is_better: bool = False) -> None:
         """Note the score of the weights that the network now holds."""
         self.stale += 1
-        if self.best_score is None or score > self.best_score:
+        if self.best_score is None or (score < self.best_score if lower_is_better else score > self.best_score):
             self.best_score, self.best_step, self.stale = score, step, 0
             self.best = snapshot(self.network) if self.final == "best" else {}
 

@@ -60,7 +60,7 @@ def claims(truth: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np
     return probabilities.max(1), probabilities.argmax(1) == truth
 
 
-class _Scorer:
+class WeightedScores:
     """The scores for any weighting of the cases. Calling scikit-learn for every resample would take many seconds."""
 
     def __init__(self, truth_indices: ArrayLike, probabilities: ArrayLike) -> None:
@@ -111,7 +111,7 @@ class _Scorer:
 
 def score(truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]) -> dict[str, Any]:
     """The scores without intervals. The confusion matrix has a row per true class."""
-    scorer = _Scorer(truth_indices, probabilities)
+    scorer = WeightedScores(truth_indices, probabilities)
     matrix = scorer.confusion(scorer.everyone).astype(int)
     notes = []
     if missing := [name for name, row in zip(class_names, matrix, strict=True) if not row.any()]:
@@ -128,11 +128,11 @@ def score(truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Seque
 def headline(rows: Sequence[Row]) -> tuple[Statistic, list[Hashable]]:
     """AUC as a function of the sorted cases' weights, and their resampling units."""
     rows = sorted(rows, key=lambda row: str(row["case"]))
-    scorer = _Scorer(*from_rows(rows)[:2])
+    scorer = WeightedScores(*from_rows(rows)[:2])
     return lambda weights: scorer.overall(scorer.class_auc(weights)), units_of(rows)
 
 
-def _least_intervals(scorer: _Scorer, units: Sequence[Hashable]) -> list[Interval]:
+def least_intervals(scorer: WeightedScores, units: Sequence[Hashable]) -> list[Interval]:
     """What the counts alone allow, for `SCORES` and each class's AUC. Faultless cases blind a bootstrap."""
     overall, per_class = scorer.scores(scorer.everyone)
     own, rest = (
@@ -162,7 +162,7 @@ def _least_intervals(scorer: _Scorer, units: Sequence[Hashable]) -> list[Interva
 def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     """Scores, intervals and counts of labelled `case_rows`, ready for JSON."""
     truth, probabilities, names = from_rows(rows)
-    scorer = _Scorer(truth, probabilities)
+    scorer = WeightedScores(truth, probabilities)
 
     def statistics(weights: np.ndarray) -> list[float]:
         overall, per_class = scorer.scores(weights)
@@ -172,7 +172,7 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     intervals = bootstrap(statistics, units)
     per_class = scorer.scores(scorer.everyone)[1]
     if len(set(units)) > 1:
-        floors = _least_intervals(scorer, units)
+        floors = least_intervals(scorer, units)
         intervals = [spanning(drawn, least) for drawn, least in zip(intervals, floors, strict=True)]
     classes = {
         name: {

@@ -78,6 +78,8 @@ def for_few(interval: Interval, estimate: float, units: int, bounds: tuple[float
     reach = (interval[1] - interval[0]) / (2 * Z) * math.sqrt(units / (units - 1)) * stats.t.ppf(0.975, units - 1)
     wider = [estimate - reach, estimate + reach]
     if reach < 1e-9:
+        if not np.isfinite(bounds).all():
+            return None
         unseen = 1 - 0.025 ** (1 / units)
         wider = [estimate + unseen * (bound - estimate) for bound in bounds]
     return spanning(interval, np.clip(wider, *bounds).tolist())
@@ -128,3 +130,8 @@ def paired_difference(
     draws = [mean(draw(other), weights) - mean(draw(reference), weights) for weights in resamples(units)]
     everyone = np.ones(len(units))
     return defined(mean(other, everyone) - mean(reference, everyone)), percentile_interval(draws)
+
+
+def mean_of(values: np.ndarray, counted: np.ndarray) -> float:
+    """Of the `counted` ones. NaN if any of them is, as in a resample that happens to lack its cases."""
+    return float(ratio(values[counted].sum(), counted.sum()))

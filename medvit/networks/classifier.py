@@ -1,11 +1,10 @@
-"""A backbone with a classification head."""
+"""A backbone with a head that answers once for the whole input."""
 
 import torch
 from torch import Tensor, nn
 
 from medvit.errors import MedvitError, check_choice
 from medvit.networks.backbone import Backbone
-from medvit.networks.vit import ViT
 
 
 class Classifier(nn.Module):
@@ -19,15 +18,14 @@ class Classifier(nn.Module):
 
     def __init__(self, backbone: Backbone, num_classes: int, pool: str = "mean", tanh: bool = False) -> None:
         super().__init__()
-        is_vit = isinstance(backbone, ViT)
-        check_choice("pool", pool, ["mean", "mean_max", "cls"] if is_vit else ["mean", "mean_max"])
+        flat = not backbone.is_pyramid
+        check_choice("pool", pool, ["mean", "mean_max", "cls"] if flat else ["mean", "mean_max"])
         if pool == "cls" and not backbone.prefix:
             raise MedvitError("pool: cls needs a ViT with a class token.")
         self.backbone, self.pool, self.tanh = backbone, pool, tanh
-        self.taps = list(range(len(backbone.levels))) if pool == "mean_max" and not is_vit else [-1]
+        self.taps = list(range(len(backbone.levels))) if pool == "mean_max" and not flat else [-1]
         widths = [backbone.levels[tap].width for tap in self.taps]
-        # A ViT ends in a norm of its own.
-        self.norms = nn.ModuleList(nn.Identity() if is_vit else nn.LayerNorm(width, eps=1e-6) for width in widths)
+        self.norms = nn.ModuleList(nn.Identity() if flat else nn.LayerNorm(width, eps=1e-6) for width in widths)
         if pool == "mean_max":
             widths = 2 * (widths + [level.width for level in backbone.stem_levels[-1:]])
         self.head = nn.Linear(sum(widths), num_classes)
@@ -42,7 +40,7 @@ class Classifier(nn.Module):
         return logits.tanh() if self.tanh else logits
 
     def _pooled(self, x: Tensor) -> Tensor:
-        if self.pool == "cls" and isinstance(self.backbone, ViT):
+        if self.pool == "cls":
             return self.backbone.encode_class_token(x)
         stem_maps, maps, _ = self.backbone.encode(x)
         tokens = [norm(maps[tap]).flatten(1, -2) for tap, norm in zip(self.taps, self.norms, strict=True)]

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def mean_logits(logits: Sequence[Tensor], sigmoid: bool) -> Tensor:
-    """Logits whose softmax, or sigmoid, is the mean of the inputs' probabilities."""
+def mean_logits(logits: Sequence[Tensor], sigmoid: bool, raw: bool = False) -> Tensor:
+    """Logits whose softmax, or sigmoid, is the mean of the inputs' probabilities. With `raw`, their plain mean."""
     stacked = torch.stack(list(logits)).float()
+    if raw:
+        return stacked.mean(0)
     if sigmoid:
         return F.logsigmoid(stacked).logsumexp(0) - F.logsigmoid(-stacked).logsumexp(0)
     return stacked.log_softmax(2).logsumexp(0) - math.log(len(logits))
@@ -21,13 +23,13 @@ def mean_logits(logits: Sequence[Tensor], sigmoid: bool) -> Tensor:
 class Ensemble(nn.Module):
     """`members` copies of a network, each with its own weights, whose probabilities are averaged."""
 
-    def __init__(self, network: nn.Module, members: int, sigmoid: bool = False) -> None:
+    def __init__(self, network: nn.Module, members: int, sigmoid: bool = False, raw: bool = False) -> None:
         super().__init__()
         self.members = nn.ModuleList(copy.deepcopy(network) for _ in range(members))
-        self.sigmoid = sigmoid
+        self.sigmoid, self.raw = sigmoid, raw
 
     def forward(self, x: Tensor) -> Tensor:
-        return mean_logits([member(x) for member in self.members], self.sigmoid)
+        return mean_logits([member(x) for member in self.members], self.sigmoid, self.raw)
 
 
 class FlipAverage(nn.Module):
@@ -38,10 +40,15 @@ class FlipAverage(nn.Module):
     """
 
     def __init__(
-        self, network: nn.Module, axes: Sequence[int], sigmoid: bool = False, mirrored: Sequence[int] = ()
+        self,
+        network: nn.Module,
+        axes: Sequence[int],
+        sigmoid: bool = False,
+        mirrored: Sequence[int] = (),
+        raw: bool = False,
     ) -> None:
         super().__init__()
-        self.network, self.sigmoid, self.mirrored = network, sigmoid, list(mirrored)
+        self.network, self.sigmoid, self.mirrored, self.raw = network, sigmoid, list(mirrored), raw
         dims = [axis + 2 for axis in axes]
         self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
 
@@ -54,7 +61,7 @@ class FlipAverage(nn.Module):
         """From the logits of `views`."""
         pairs = zip(self.flips, views, strict=True)
         return mean_logits(
-            [y[:, self.mirrored] if self.mirrored and 2 in flip else y for flip, y in pairs], self.sigmoid
+            [y[:, self.mirrored] if self.mirrored and 2 in flip else y for flip, y in pairs], self.sigmoid, self.raw
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -2,34 +2,39 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from medvit.errors import MedvitError, check_choice
+from medvit.networks.backbone import BACKBONES, Backbone
 from medvit.networks.classifier import Classifier
-from medvit.networks.grids import Size, per_axis, product
-from medvit.networks.iformer import IFormer
+from medvit.networks.grids import Size, per_axis
 from medvit.networks.presets import PRESETS, TASKS, USUAL_MODEL, Preset
 from medvit.networks.segmenter import Segmenter
-from medvit.networks.vit import ViT
 
-BACKBONES: dict[str, Callable[..., Any]] = {"iformer": IFormer, "vit": ViT}
+# Each is built as `head(backbone, num_classes=..., **arguments)`, and named for the task that it first served.
 HEADS: dict[str, Callable[..., nn.Module]] = {"segmentation": Segmenter, "classification": Classifier}
+SAME_HEAD = {"regression": "classification"}
 MAX_HALVINGS = 6
 
 
 def list_models(task: str | None = None) -> list[str]:
-    return [name for name, preset in PRESETS.items() if task is None or task in preset.tasks]
+    """Those that can carry this head. A backbone carries any that a user adds."""
+    task = SAME_HEAD.get(task or "", task)
+    added = task not in TASKS
+    return [
+        n for n, preset in PRESETS.items() if task in (None, *preset.tasks) or (added and preset.family in BACKBONES)
+    ]
 
 
 def find_preset(name: str, task: str) -> Preset:
-    check_choice("task", task, TASKS)
+    check_choice("task", task, [*HEADS, *SAME_HEAD])
     name = USUAL_MODEL if name == "auto" else name
     check_choice("model", name, PRESETS)
-    if task not in PRESETS[name].tasks:
+    if name not in list_models(task):
         raise MedvitError(f"model: {name} cannot do {task}. Choose from: {', '.join(list_models(task))}.")
     return PRESETS[name]
 
@@ -37,10 +42,12 @@ def find_preset(name: str, task: str) -> Preset:
 def size_multiple(name: str, task: str, model_args: dict[str, Any] | None = None, longest: int = 96) -> Size:
     """What each axis of a 3D input, at most `longest` voxels long, should be a multiple of."""
     preset = find_preset(name, task)
-    if preset.family != "vit":
-        return (preset.size_multiple,) * 3
-    patch = preset.args["patch_size"] * 2 ** _early_halvings(preset, task, longest)
-    return per_axis((model_args or {}).get("patch_size", patch), 3, "patch_size")
+    return backbone_type(preset).size_multiple(preset, model_args or {}, _early_halvings(preset, task, longest))
+
+
+def backbone_type(preset: Preset) -> type[Backbone]:
+    """For one of MONAI's networks, the base class, whose answers assume nothing."""
+    return BACKBONES.get(preset.family, Backbone)
 
 
 def create_model(
@@ -57,11 +64,12 @@ def create_model(
 
     Args:
         name: one of `list_models()`.
+        task: one of `HEADS`.
         img_size: the input's size. Its length makes the network 2D or 3D.
         halvings: the per-axis stride of each successive downsampling, as in a plan's `strides`. By default 2.
         model_args: arguments of the backbone or the head that replace the preset's. Keywords do the same.
     """
-    preset = find_preset(name, task)
+    preset, task = find_preset(name, task), SAME_HEAD.get(task, task)
     if len(img_size) not in (2, 3):
         raise MedvitError(f"img_size is {img_size!r}. Give 2 or 3 sizes.")
     size = per_axis(list(img_size), len(img_size), "img_size")
@@ -79,19 +87,18 @@ def create_model(
         except (TypeError, ValueError) as error:
             raise MedvitError(f"model_args for {name}: {error}") from None
 
-    backbone_type, head_type = BACKBONES[preset.family], HEADS[task]
-    backbone_hints, head_hints = _options(backbone_type), _options(head_type)
-    given = _validate(given, backbone_hints | head_hints)
-    args = {**preset.args, **preset.head_args.get(task, {})}
-    args |= _fit_strides(preset, task, size, steps, given) | given
-    if preset.family == "vit":
-        args["class_token"] = args.get("pool") == "cls"
-    backbone_args = {key: value for key, value in args.items() if key in backbone_hints or key == "class_token"}
-    backbone = backbone_type(in_channels, size, **backbone_args)
+    kind, head = BACKBONES[preset.family], HEADS[task]
+    backbone_hints, head_hints = _options(kind), _options(head)
+    given, parameters = _validate(given, backbone_hints | head_hints), inspect.signature(kind).parameters
+    defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
+    args = preset.args | preset.head_args.get(task, {})
+    early = 0 if {"stem_strides", "patch_size"} & set(given) else _early_halvings(preset, task, max(size))
+    args |= kind.fit(defaults | args | {key: given[key] for key in given.keys() - {"patch_size"}}, steps, early) | given
+    backbone = kind(in_channels, size, **{key: value for key, value in args.items() if key in parameters})
     head_args = {key: value for key, value in args.items() if key in head_hints}
-    if head_type is Segmenter:
+    if "in_channels" in inspect.signature(head).parameters:
         head_args["in_channels"] = in_channels
-    return head_type(backbone, num_classes=num_classes, **head_args)
+    return head(backbone, num_classes=num_classes, **head_args)
 
 
 def _options(module: Any) -> dict[str, Any]:
@@ -112,29 +119,8 @@ def _validate(given: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:
 
 
 def _early_halvings(preset: Preset, task: str, longest: int) -> int:
-    if preset.max_stem_grid is None or task != "classification":
+    if preset.max_stem_grid is None or HEADS[SAME_HEAD.get(task, task)] is not Classifier:
         return 0
     stride = math.prod(preset.args["stem_strides"])
     wanted = math.ceil(math.log2(longest / (stride * preset.max_stem_grid)))
     return max(0, min(wanted, preset.args["stem_strides"].count(1)))
-
-
-def _fit_strides(preset: Preset, task: str, size: Size, steps: list[Size], given: dict[str, Any]) -> dict[str, Any]:
-    """The preset's strides, with each halving replaced by the next of `steps`."""
-    parameters = inspect.signature(BACKBONES[preset.family]).parameters
-    args = {key: parameter.default for key, parameter in parameters.items()} | preset.args | given
-    fixed = "stem_strides" in given or "patch_size" in given or args.get("embedding", "stem") != "stem"
-    early = 0 if fixed else _early_halvings(preset, task, max(size))
-    stem = list(args["stem_strides"])
-    for _ in range(early):
-        stem[stem.index(1)] = 2
-    dims = len(size)
-
-    def fit(strides: Sequence[Any], remaining: Iterator[Size]) -> list[Any]:
-        return [next(remaining, (1,) * dims) if stride == 2 else stride for stride in strides]
-
-    if preset.family == "iformer":
-        remaining = iter(steps)
-        return {"stem_strides": fit(stem, remaining), "strides": fit(args["strides"], remaining)}
-    count = int(math.log2(preset.args["patch_size"])) + early
-    return {"stem_strides": fit(stem, iter(steps)), "patch_size": product(steps[:count], dims)}

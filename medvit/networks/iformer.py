@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from medvit.errors import MedvitError, check_choice
 from medvit.networks import ops
 from medvit.networks.architecture import pack
-from medvit.networks.backbone import Backbone, Level
+from medvit.networks.backbone import Backbone, Level, register_backbone
 from medvit.networks.grids import PerAxis, check_positive, per_axis, product, shrink
 from medvit.networks.layers import Block, ConvNorm, ConvStem, check_rates, init_linear
 from medvit.networks.mixer import PATHS, InceptionMixer
@@ -26,6 +26,7 @@ class Stage(nn.Module):
         return self.blocks(self.position(self.down(x)).contiguous())
 
 
+@register_backbone("iformer")
 class IFormer(Backbone):
     """A convolutional stem and a pyramid of Inception blocks.
 
@@ -38,6 +39,8 @@ class IFormer(Backbone):
         ramp: `rising` uses `heads` as given; `falling` reverses attention's share over depth; `flat` uses its mean.
         position: `learned` adds a table to each stage. With `none`, the network is the same at every input size.
     """
+
+    own_ops = True
 
     def __init__(
         self,

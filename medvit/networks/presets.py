@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-TASKS = ("segmentation", "classification")
+TASKS = ("segmentation", "classification")  # the heads that come with medvit
 USUAL_MODEL = "iformer_tiny"  # what `auto` stands for, unless a short budget exchanges it
 
 

@@ -129,12 +129,13 @@ def _fit_baseline(weights: Weights, target: Weights, network: nn.Module) -> tupl
             fit = _fit_embedding(theirs, {PATCHES: target[kernel], POSITIONS: table}, unetr.patch_size, None)
             resized = {kernel: fit[PATCHES], UNETR_POSITIONS: fit[POSITIONS].flatten(1, -2)}
     fitted = {key: resized.get(key, _fit_tensor(key, value, target.get(key))) for key, value in trained.items()}
-    required = {key for key in (*trained, *target) if key.startswith(scope) and not BASELINE_OPTIONAL.match(key)}
+    optional = OPTIONAL if isinstance(getattr(network, "backbone", None), Backbone) else BASELINE_OPTIONAL
+    required = {key for key in (*trained, *target) if key.startswith(scope) and not optional.match(key)}
     for key in trained.keys() & target.keys():
         # DynUNet's upsampling kernels are as large as its strides, which follow the spacing.
         if ".transp_conv." in key and trained[key].shape[:2] == target[key].shape[:2]:
             required.discard(key)
-    fitted = _select(fitted, target, required, BASELINE_OPTIONAL)
+    fitted = _select(fitted, target, required, optional)
     return fitted, _report(fitted, trained, target, notes)
 
 

@@ -1,7 +1,8 @@
 """The Vision Transformer (Dosovitskiy et al. 2021) in 2D and 3D."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from medvit.errors import MedvitError, check_choice
 from medvit.networks import ops
 from medvit.networks.architecture import pack, unpack
-from medvit.networks.backbone import Backbone, Level
+from medvit.networks.backbone import Backbone, Level, register_backbone
 from medvit.networks.grids import PerAxis, Size, check_positive, per_axis, product, shrink
 from medvit.networks.layers import Block, ConvStem, Linear, attend, check_rates, init_linear
 from medvit.networks.position import LearnedPosition, Rotation, rotary_angles
+from medvit.networks.presets import Preset
 
 
 class PatchEmbedding(nn.Module):
@@ -60,6 +62,7 @@ class ClassToken(nn.Module):
         return torch.cat([self.token.expand(x.shape[0], -1, -1).to(x.dtype), x], dim=1)
 
 
+@register_backbone("vit")
 class ViT(Backbone):
     """Patches, positions and a stack of attention blocks.
 
@@ -69,6 +72,22 @@ class ViT(Backbone):
         position: `learned`, `rotary` or `both`.
         dropout: in the blocks. `embedding_dropout` follows the positions.
     """
+
+    is_pyramid, own_ops = False, True
+
+    @classmethod
+    def fit(cls, args: Mapping[str, Any], steps: Sequence[Size], early: int) -> dict[str, Any]:
+        early *= args["embedding"] == "stem"
+        patch = product(steps[: int(math.log2(args["patch_size"])) + early], len(steps[0]))
+        return super().fit(args, steps, early) | {"patch_size": patch, "class_token": args.get("pool") == "cls"}
+
+    @classmethod
+    def follows_strides(cls, given: Mapping[str, Any]) -> bool:
+        return "patch_size" not in given
+
+    @classmethod
+    def size_multiple(cls, preset: Preset, given: Mapping[str, Any], early: int) -> Size:
+        return per_axis(given.get("patch_size", preset.args["patch_size"] * 2**early), 3, "patch_size")
 
     def __init__(
         self,

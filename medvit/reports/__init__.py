@@ -1,1 +1,1 @@
-"""Figures, explanations, the HTML report and comparisons of runs."""
+"""Figures and pages, as parts for a task to assemble."""

@@ -35,7 +35,7 @@ def save_figure(figure: Figure, path: Path) -> None:
         partial.write_bytes(render(figure, path.suffix.removeprefix(".")))
 
 
-def _dress(axes: Axes, title: str, across: str, up: str) -> Axes:
+def dress(axes: Axes, title: str, across: str, up: str) -> Axes:
     axes.set_title(title, size=11, weight="bold", color=INK, loc="left", parse_math=False)
     axes.set_xlabel(across, size=9, color=INK, parse_math=False)
     axes.set_ylabel(up, size=9, color=INK, parse_math=False)
@@ -45,15 +45,15 @@ def _dress(axes: Axes, title: str, across: str, up: str) -> Axes:
     return axes
 
 
-def _unit_square(title: str, across: str, up: str, diagonal: bool) -> tuple[Figure, Axes]:
+def unit_square(title: str, across: str, up: str, diagonal: bool) -> tuple[Figure, Axes]:
     figure = new_figure(SIDE, SIDE)
-    axes = _dress(figure.add_axes((0.15, 0.13, 0.79, 0.79), xlim=(-0.02, 1.02), ylim=(-0.02, 1.02)), title, across, up)
+    axes = dress(figure.add_axes((0.15, 0.13, 0.79, 0.79), xlim=(-0.02, 1.02), ylim=(-0.02, 1.02)), title, across, up)
     if diagonal:
         axes.plot([0, 1], [0, 1], ":", color=FAINT)
     return figure, axes
 
 
-def _name_lines(axes: Axes, lines: Sequence[Line2D], labels: Sequence[str], loc: str = "best") -> None:
+def name_lines(axes: Axes, lines: Sequence[Line2D], labels: Sequence[str], loc: str = "best") -> None:
     if len(lines) <= MAX_NAMED:
         add_legend(axes, lines, labels, loc=loc)
 
@@ -61,8 +61,16 @@ def _name_lines(axes: Axes, lines: Sequence[Line2D], labels: Sequence[str], loc:
 def _against_the_rest(
     axes: Axes, truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]
 ) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
-    """The name, colour, truth and probability of the positive class of two, or of each of more."""
+    """The name, colour, truth and probability of the positive class of two, or of each of more.
+
+    The truth may instead be (cases, columns) of 0, 1 and NaN. Then each column that has both answers is one.
+    """
     truth, values = np.asarray(truth_indices), np.asarray(probabilities)
+    if truth.ndim == 2:
+        for index, (column, known) in enumerate(zip(truth.T, np.isfinite(truth.T), strict=True)):
+            if len(np.unique(column[known])) == 2:
+                yield clip(class_names[index], 22), colour(index), column[known] == 1, values[known, index]
+        return
     if len(np.unique(truth)) < 2:
         axes.text(0.5, 0.6, "Needs cases of two classes", ha="center", color=INK, size=9)
         return
@@ -73,13 +81,13 @@ def _against_the_rest(
 def roc_figure(truth_indices: ArrayLike, probabilities: ArrayLike, class_names: Sequence[str]) -> Figure:
     from sklearn.metrics import auc, roc_curve
 
-    figure, axes = _unit_square("ROC", "1 − specificity", "Sensitivity", diagonal=True)
+    figure, axes = unit_square("ROC", "1 − specificity", "Sensitivity", diagonal=True)
     lines, labels = [], []
     for name, shade, truth, values in _against_the_rest(axes, truth_indices, probabilities, class_names):
         false_rate, true_rate, _ = roc_curve(truth, values)
         lines += axes.plot(false_rate, true_rate, color=shade)
         labels.append(f"{name} (AUC {auc(false_rate, true_rate):.3f})")
-    _name_lines(axes, lines, labels, "lower right")
+    name_lines(axes, lines, labels, "lower right")
     return figure
 
 
@@ -87,14 +95,14 @@ def precision_recall_figure(truth_indices: ArrayLike, probabilities: ArrayLike, 
     """The dotted lines are what guessing achieves."""
     from sklearn.metrics import average_precision_score, precision_recall_curve
 
-    figure, axes = _unit_square("Precision and recall", "Recall", "Precision", diagonal=False)
+    figure, axes = unit_square("Precision and recall", "Recall", "Precision", diagonal=False)
     lines, labels = [], []
     for name, shade, truth, values in _against_the_rest(axes, truth_indices, probabilities, class_names):
         precision, recall, _ = precision_recall_curve(truth, values)
         lines += axes.plot(recall, precision, color=shade, drawstyle="steps-post")
         axes.axhline(truth.mean(), color=shade, linestyle=":", linewidth=1, alpha=0.6)
         labels.append(f"{name} (AP {average_precision_score(truth, values):.3f})")
-    _name_lines(axes, lines, labels, "lower left")
+    name_lines(axes, lines, labels, "lower left")
     return figure
 
 
@@ -103,7 +111,7 @@ def calibration_figure(truth_indices: ArrayLike, probabilities: ArrayLike, class
     from sklearn.calibration import calibration_curve
 
     subject = clip(class_names[1], 24) if len(class_names) == 2 else "the predicted class"
-    figure, axes = _unit_square("Calibration", f"Probability of {subject}", "Observed frequency", diagonal=True)
+    figure, axes = unit_square("Calibration", f"Probability of {subject}", "Observed frequency", diagonal=True)
     claimed, happened = claims(np.asarray(truth_indices), np.clip(probabilities, 0, 1))
     counts, edges = np.histogram(claimed, CALIBRATION_BINS, (0, 1))
     bars = axes.stairs(counts / len(claimed), edges, fill=True, color=FAINT, alpha=0.3)
@@ -119,7 +127,7 @@ def confusion_figure(matrix: ArrayLike, class_names: Sequence[str]) -> Figure:
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     side = float(np.clip(0.3 * len(counts) + 1.5, SIDE, 12))
     figure = new_figure(side, side, layout="constrained")
-    axes = _dress(figure.add_subplot(), "Confusion matrix", "Predicted", "True")
+    axes = dress(figure.add_subplot(), "Confusion matrix", "Predicted", "True")
     axes.imshow(shares, "Blues", vmin=0, vmax=1)
     names = [clip(name, 18) for name in class_names]
     slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if max(map(len, names)) * len(names) > 30 else {}
@@ -135,7 +143,7 @@ def confusion_figure(matrix: ArrayLike, class_names: Sequence[str]) -> Figure:
 def dice_figure(dice: np.ndarray, class_names: Sequence[str]) -> Figure:
     """A dot for every case, from Dice scores shaped (cases, classes) with NaN where there is none."""
     figure = new_figure(2 * SIDE, 1.1 + 0.3 * len(class_names), layout="constrained")
-    axes = _dress(figure.add_subplot(xlim=(-0.01, 1.01), ylim=(len(class_names) - 0.5, -0.5)), "", "Dice", "")
+    axes = dress(figure.add_subplot(xlim=(-0.01, 1.01), ylim=(len(class_names) - 0.5, -0.5)), "", "Dice", "")
     cases, classes = np.nonzero(np.isfinite(dice))
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(cases))
     axes.scatter(dice[cases, classes], classes + jitter, 14, [colour(int(i)) for i in classes], alpha=0.7, linewidths=0)
@@ -150,14 +158,14 @@ def curves_figure(history: Sequence[Mapping[str, Any]]) -> Figure:
     folds = list(dict.fromkeys(entry.get("fold") for entry in history))
     figure = new_figure(2 * SIDE, 0.7 * SIDE, layout="constrained")
     for axes, key in zip(figure.subplots(1, len(keys), squeeze=False, sharex=True)[0], keys, strict=True):
-        _dress(axes, titles[key], "Step", "")
+        dress(axes, titles[key], "Step", "")
         lines = []
         for i, fold in enumerate(folds):
             entries = [entry for entry in history if entry.get("fold") == fold and entry.get(key) is not None]
             steps, values = [entry["step"] for entry in entries], [entry[key] for entry in entries]
             lines += axes.plot(steps, values, ".-" if len(steps) < 40 else "-", color=colour(i + 1))
         if len(folds) > 1 and key == keys[0]:
-            _name_lines(axes, lines, [f"fold {fold}" for fold in folds])
+            name_lines(axes, lines, [f"fold {fold}" for fold in folds])
     return figure
 
 
@@ -182,8 +190,8 @@ def spectra_figure(curves_by_run: Mapping[str, Mapping[str, ArrayLike]]) -> Figu
     for i, (title, panel) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, i + 1, sharex=first, sharey=first)
         first = first or axes
-        _dress(axes, title, "Frequency (cycles per position)", "Relative log amplitude")
+        dress(axes, title, "Frequency (cycles per position)", "Relative log amplitude")
         arrays = [np.asarray(curve) for curve in panel.values()]
         lines = [axes.plot(curve[0], curve[1], ".-", color=colour(j))[0] for j, curve in enumerate(arrays)]
-        _name_lines(axes, lines, list(panel))
+        name_lines(axes, lines, list(panel))
     return figure

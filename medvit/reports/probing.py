@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from medvit.errors import MedvitError
 from medvit.networks.classifier import Classifier
+from medvit.networks.iformer import IFormer
 from medvit.networks.segmenter import Segmenter
+from medvit.networks.vit import ViT
 
 Model = Classifier | Segmenter
 
@@ -16,10 +18,10 @@ Model = Classifier | Segmenter
 def models_in(network: nn.Module, x: Tensor) -> list[Model]:
     """The network itself, or an ensemble's members, after checking that they can be explained on `x`."""
     models = [module for module in network.modules() if isinstance(module, Model)]
-    if not models:
+    if not models or not isinstance(models[0].backbone, ViT | IFormer):
         raise MedvitError(
-            f"The model is a {type(network).__name__}, and only medvit's ViT and iFormer can be explained. "
-            "Give a run with one of those."
+            f"The model is a {type(models[0].backbone if models else network).__name__}, and only medvit's ViT and "
+            "iFormer can be explained. Give a run with one of those."
         )
     if x.ndim != 5 or len(x) != 1:
         raise MedvitError(f"The input is {tuple(x.shape)}. Give one volume, shaped (1, channels, x, y, z).")

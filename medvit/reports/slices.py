@@ -34,6 +34,7 @@ class View:
         heat: values of 0 and above, shown relative to their peak.
         oriented: whether left and right are known, and may be marked.
         channels: the name and voxels of each, of which `image` is the first. It may be empty if there is only that.
+        note: such as the label, for a contact sheet.
     """
 
     title: str
@@ -44,6 +45,7 @@ class View:
     heat: np.ndarray | None = None
     oriented: bool = True
     channels: Sequence[tuple[str, np.ndarray]] = ()
+    note: str = ""
 
 
 def planes_figure(view: View, class_names: Sequence[str]) -> Figure:
@@ -100,6 +102,9 @@ def contact_sheet(views: Sequence[View], class_names: Sequence[str]) -> Figure:
         window, overlay = _window([_cut(view.image, axis, centre)]), None if labels is None else _label_colours(labels)
         _draw(_panel(figure, left, bottom, PANEL, PANEL), view, axis, centre, window, overlay)
         _title(figure, left + PANEL / 2, bottom + PANEL + HEADER / 3, clip(view.title, 24), size=9)
+        if view.note:
+            badge = {"facecolor": "white", "alpha": 0.85, "pad": 1.5, "linewidth": 0}
+            _title(figure, left + PANEL / 2, bottom + HEADER / 2, clip(view.note, 24), size=9, bbox=badge)
     _legend(figure, entries, columns)
     return figure
 

@@ -12,7 +12,6 @@ import torch
 import yaml
 from ignite.engine import Events
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
@@ -20,18 +19,10 @@ from medvit.engines import ranks
 from medvit.engines.trainer import Trainer, TrainingEvents
 from medvit.engines.validation import Validator
 from medvit.errors import naming
-from medvit.metrics import classification
-from medvit.reports import plots
-from medvit.reports.slices import View, planes_figure
 
 
-def log_final_scores(folder: Path, task: str, summary: Mapping[str, Any], step: int) -> None:
+def log_final_scores(folder: Path, scores: Mapping[str, float | None], step: int) -> None:
     """End a run's validation curves with the scores of its written predictions."""
-    if task == "segmentation":
-        scores = {f"dice/{name}": each["dice"] for name, each in summary["classes"].items()}
-        scores["mean_dice"] = summary["mean_dice"]
-    else:
-        scores = {key: summary[key] for key in classification.SCORES}
     if folder.is_dir():
         with naming(folder), SummaryWriter(str(folder), filename_suffix=".final") as writer:
             for name, score in scores.items():
@@ -91,29 +82,11 @@ class TensorBoardLog:
         with trainer.paused("validation_seconds"):
             for name, score in self.validator.scores.items():
                 self.writer.add_scalar(f"validation/{name}", score, trainer.tally.steps)
-            for name, figure in self._figures().items():
+            validator = self.validator
+            figures = validator.scorer.figures(validator.results, validator.example) if validator.scores else {}
+            for name, figure in figures.items():
                 canvas = FigureCanvasAgg(figure)
                 canvas.draw()
                 pixels = np.asarray(canvas.buffer_rgba())[..., :3]
                 self.writer.add_image(f"validation/{name}", pixels, trainer.tally.steps, dataformats="HWC")
             self.writer.flush()
-
-    def _figures(self) -> dict[str, Figure]:
-        plan, example = self.validator.scorer.plan, self.validator.example
-        if not self.validator.scores:
-            return {}
-        channels = list(zip((channel.name for channel in plan.channels), example["image"].numpy(), strict=False))
-        image, shared = channels[0][1], dict[str, Any](oriented=plan.oriented, channels=channels)
-        if plan.segments:
-            masks = example["label"][0].numpy(), example["decided"].numpy()
-            view = View(example["case"], image, plan.spacing, *masks, **shared)
-            return {"slices": planes_figure(view, plan.classes[1:])}
-        truth, probabilities = map(np.array, zip(*self.validator.results, strict=True))
-        title = f"{example['case']}: {plan.classes[truth[0]]}, predicted {plan.classes[probabilities[0].argmax()]}"
-        matrix = classification.score(truth, probabilities, plan.classes)["confusion_matrix"]
-        return {
-            "slices": planes_figure(View(title, image, plan.spacing, **shared), []),
-            "roc": plots.roc_figure(truth, probabilities, plan.classes),
-            "precision_recall": plots.precision_recall_figure(truth, probabilities, plan.classes),
-            "confusion_matrix": plots.confusion_figure(matrix, plan.classes),
-        }

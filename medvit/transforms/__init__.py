@@ -1,1 +1,1 @@
-"""Preprocessing and its inverse, and augmentation."""
+"""Preprocessing, resampling and augmentation."""

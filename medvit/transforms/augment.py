@@ -52,7 +52,7 @@ class Augment:
     Args:
         level: `none`, or one of `STRENGTHS`. `changes` replaces single fields of it.
         transpose: also swap axes that may be mirrored and have the same size and spacing.
-        mixup: for classification, the α of the Beta(α, α) weight with which samples are blended in pairs.
+        mixup: without masks, the α of the Beta(α, α) weight with which samples are blended in pairs.
     """
 
     def __init__(
@@ -78,12 +78,12 @@ class Augment:
     def __call__(
         self, images: Tensor, labels: Tensor, seeds: Sequence[int], size: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`labels` is (batch, 1, x, y, z) for segmentation and (batch,) for classification.
+        """`labels` is (batch, 1, x, y, z) masks, (batch,) classes or (batch, outputs) targets.
 
         `size` takes the place of `roi_size`.
         """
         rngs = [np.random.default_rng(seed) for seed in seeds]
-        sources = [images, labels] if self.plan.segments else [images]
+        sources = [images, labels] if labels.ndim == images.ndim else [images]
         results = [
             source.new_empty(*source.shape[:2], *(size or self.plan.roi_size), dtype=dtype)
             for source, dtype in zip(sources, (images.dtype, torch.long), strict=False)
@@ -91,12 +91,14 @@ class Augment:
         for i, rng in enumerate(rngs):
             self._vary([source[i] for source in sources], [result[i] for result in results], rng)
         images = results[0]
-        if self.plan.segments:
+        if len(results) > 1:
             return images, results[1]
         if not self.mixup:
             return images, labels
         weight = float(rngs[0].beta(self.mixup, self.mixup))
-        targets = (labels[:, None] == torch.arange(self.plan.num_classes, device=labels.device)).float()
+        targets = labels
+        if labels.ndim == 1:
+            targets = (labels[:, None] == torch.arange(self.plan.num_classes, device=labels.device)).float()
         return images.lerp(images.roll(1, 0), weight), targets.lerp(targets.roll(1, 0), weight)
 
     def _vary(self, volumes: list[Tensor], results: list[Tensor], rng: np.random.Generator) -> None:

@@ -11,22 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from medvit.data.body import Box, box_shape, find_body
 from medvit.data.case import Case
-from medvit.data.files import case_id
-from medvit.data.grids import MAX_VOXELS
 from medvit.data.masks import read_mask
-from medvit.data.oddities import FAR_SCALE as FAR_SCALE
-from medvit.data.oddities import FAR_SPACING as FAR_SPACING
 from medvit.data.oddities import surprises
-from medvit.data.orientation import to_ras
 from medvit.data.plan import Plan
+from medvit.data.regions import region_box
+from medvit.data.scans import read_image
 from medvit.data.survey import fill_all_padding, intensity_range
-from medvit.data.volumes import read_image
 from medvit.errors import MedvitError, abridge
-from medvit.transforms.resample import resize
+from medvit.io.geometry import MAX_VOXELS
+from medvit.io.orientation import to_ras
+from medvit.io.paths import case_id
+from medvit.transforms.resample import pad, resize
 from medvit.transforms.thin_labels import resize_keeping_thin
 
 
@@ -53,6 +51,12 @@ class Geometry:
     def kept_shape(self) -> tuple[int, ...]:
         return box_shape(self.kept)
 
+    def restore(self, volume: torch.Tensor) -> torch.Tensor:
+        """A map of the kept part, (channels, x, y, z), on the scan's whole grid in RAS order."""
+        whole = volume.new_zeros(len(volume), *self.shape)
+        whole[:, *self.kept] = resize(volume, self.kept_shape)
+        return whole
+
 
 def class_indices(mask: np.ndarray, plan: Plan, source: object) -> np.ndarray:
     """The user's mask values as class indices."""
@@ -67,9 +71,9 @@ def class_indices(mask: np.ndarray, plan: Plan, source: object) -> np.ndarray:
 
 
 class LoadCase:
-    """Reads `case`, or the file or files named by `image`, and lists in `warnings` what is odd about it.
+    """Reads `case`, or the files named by `image` and `mask`, and lists in `warnings` what is odd about it.
 
-    Where the plan says so, only the box around the body is kept.
+    Only the box around the case's region is kept or, where the plan says so, that around the body.
     """
 
     def __init__(self, plan: Plan, label_grid: str = "strict") -> None:
@@ -79,7 +83,8 @@ class LoadCase:
         case = data.get("case")
         if not isinstance(case, Case):
             names = data["image"] if isinstance(data["image"], list | tuple) else [data["image"]]
-            case = Case(case_id(Path(names[0])), tuple(map(Path, names)))
+            region = Path(data["mask"]) if self.plan.mask_column and "mask" in data else None
+            case = Case(case_id(Path(names[0])), tuple(map(Path, names)), region=region)
         stored = read_image(case)
         if len(stored.data) != self.plan.in_channels:
             raise MedvitError(
@@ -90,13 +95,22 @@ class LoadCase:
             fill_all_padding(image.data)
         ranges = [intensity_range(channel) for channel in image.data]
         body = find_body(image.data, image.spacing, ranges) if self.plan.crop else None
+        odd: tuple[str, ...] = ()
+        if case.region is not None:
+            body, odd = region_box(case, stored, self.label_grid)
+        elif self.plan.mask_column:
+            raise MedvitError(f"{case.images[0]} has no mask, and the model looks at a region. Give it one.")
         geometry = Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented, body, stored.forms)
         result = {
             **data,
             "case": case,
             "image": torch.from_numpy(image.data[:, *geometry.kept].copy(order="C")),
             "geometry": geometry,
-            "warnings": [*stored.warnings, *(f"{case.id}: {line}" for line in surprises(self.plan, image, ranges))],
+            "warnings": [
+                *stored.warnings,
+                *odd,
+                *(f"{case.id}: {line}" for line in surprises(self.plan, image, ranges)),
+            ],
         }
         if case.mask is not None:
             mask = to_ras(read_mask(case, stored, self.label_grid)).data[0][geometry.kept]
@@ -158,11 +172,11 @@ class FitWhole(Resample):
         data = super().__call__(data)
         gaps = np.subtract(self.plan.roi_size, data["image"].shape[1:]).tolist()
         pads = [side for gap in reversed(gaps) for side in (gap // 2, gap - gap // 2)]
-        data["image"] = torch.stack([F.pad(channel, pads, value=float(channel.min())) for channel in data["image"]])
+        data["image"] = pad(data["image"], pads, with_air=True)
         return data
 
     def restore(self, volume: torch.Tensor, geometry: Geometry) -> torch.Tensor:
         """A map on the network's grid, (channels, *roi_size), on the scan's grid in RAS order."""
         shape = np.maximum(self.shape_for(geometry).round(), 1).astype(int)
         start = (self.plan.roi_size - shape) // 2
-        return resize(volume[:, *map(slice, start, start + shape)], geometry.shape)
+        return geometry.restore(volume[:, *map(slice, start, start + shape)])

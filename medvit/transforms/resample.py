@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
@@ -72,3 +73,13 @@ def resize_stream(pieces: Iterable[Tensor], length: int, shape: Sequence[int]) -
             yield resize(rows, (rows.shape[1], *shape[1:]))
         keep = min(first[ready], end) if ready < shape[0] else end
         held, offset, done = held[:, keep - offset :], keep, ready
+
+
+def pad(volume: Tensor, pads: Sequence[int], with_air: bool) -> Tensor:
+    """`F.pad` for (..., x, y, z), with zeros or with each channel's lowest value."""
+    if not any(pads):
+        return volume
+    if not with_air:
+        return F.pad(volume, pads)
+    padded = torch.stack([F.pad(channel, pads, value=float(channel.min())) for channel in volume.flatten(0, -4)])
+    return padded.unflatten(0, volume.shape[:-3])

@@ -6,11 +6,12 @@ from ignite.engine import Events
 
 import medvit
 from medvit.bundle import budget
-from medvit.bundle.commands import open_training, plain_errors
-from medvit.bundle.writing import write_run
-from medvit.data.documents import read_json
+from medvit.bundle.exits import plain_errors
+from medvit.bundle.recording import write_run
+from medvit.bundle.workflows import open_training
 from medvit.engines.speed import Speed
 from medvit.errors import Interrupted, MedvitError
+from medvit.io.documents import read_json
 from tests import synthetic
 from tests.engines.runs import Run, assert_identical, saved_weights
 

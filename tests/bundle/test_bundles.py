@@ -13,9 +13,9 @@ import yaml
 from monai.networks.nets import UNet
 
 import medvit
-from medvit.bundle.files import ROOT, bundle_configs
 from medvit.errors import MedvitError
 from medvit.networks.presets import TASKS
+from medvit.tasks.bundles import ROOT, bundle_configs
 from tests import synthetic
 
 pytestmark = pytest.mark.filterwarnings("ignore:parsing config_file")

@@ -6,16 +6,18 @@ import pytest
 import torch
 import yaml
 
-from medvit.bundle.commands import open_training, plain_errors
-from medvit.bundle.files import EXPERIMENTS, ROOT, bundle_configs
-from medvit.bundle.settings import STAGES
-from medvit.data.documents import read_yaml
+from medvit.bundle.exits import plain_errors
+from medvit.bundle.settings import settings_type
+from medvit.bundle.workflows import open_training
 from medvit.errors import MedvitError
+from medvit.io.documents import read_yaml
 from medvit.networks import create_model
-from medvit.networks.presets import TASKS
+from medvit.tasks.bundles import EXPERIMENTS, ROOT, STAGE_NAMES, bundle_configs, render_bundle
+from medvit.tasks.task import REGISTRY
 
 SETTING_LINE = re.compile(r"(?m)^(\w+): (.*?)  # (.+)$")
 ROW = re.compile(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$")
+BUNDLES = ("segmentation", "classification", "multilabel", "regression")
 HEADINGS = {"train": "Training", "inference": "Prediction", "evaluate": "Evaluation"}
 
 
@@ -30,44 +32,30 @@ def commented(task, stage):
     return {key: default for key, default, _ in SETTING_LINE.findall(text)}
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_the_bundles_and_the_code_have_the_same_settings(stage):
-    files = ["inference", "evaluate"] if stage == "evaluate" else [stage]
-    written = {key for task in TASKS for name in files for key in commented(task, name)}
-    assert written | {"task"} == set(STAGES[stage].model_fields)
+@pytest.mark.parametrize("task", BUNDLES)
+def test_the_bundles_and_the_code_have_the_same_settings(task):
+    written = {key for stage in STAGE_NAMES for key in commented(task, stage)}
+    fields = {key for stage in STAGE_NAMES for key in settings_type(stage, REGISTRY[task].options_type).model_fields}
+    assert written <= fields and fields - written <= {"mask_column", "patch_stages"}
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", STAGE_NAMES)
 def test_the_settings_page_lists_each_setting_with_its_default(stage):
     section = (ROOT / "docs/settings.md").read_text().split(f"\n## {HEADINGS[stage]}\n")[1].split("\n## ")[0]
     rows = {key: (default, meaning) for key, default, meaning in ROW.findall(section)}
-    defaults = {task: commented(task, stage) for task in TASKS}
-    assert set(rows) == {key for task in TASKS for key in defaults[task]}
+    defaults = {task: commented(task, stage) for task in BUNDLES}
+    assert set(rows) == {key for task in BUNDLES for key in defaults[task]}
     for key, (default, meaning) in rows.items():
-        tasks = [task for task in TASKS if key in defaults[task]]
+        tasks = [task for task in BUNDLES if key in defaults[task]]
         assert default == " / ".join(dict.fromkeys(f"`{defaults[task][key]}`" for task in tasks)), key
-        assert len(tasks) == 2 or meaning.startswith(f"{tasks[0].capitalize()} only."), key
+        scope = {1: f"{tasks[0].capitalize()} only.", len(BUNDLES) - 1: "Not for ", len(BUNDLES): ""}[len(tasks)]
+        assert meaning.startswith(scope), key
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_bundles_files_agree_on_what_they_share(task):
-    train, inference = (read_yaml(bundle_configs(task) / f"{stage}.yaml") for stage in ("train", "inference"))
-    for key in {"network_def", "preprocessing", "inferer", "device", "precision", "overlap", "label_grid"} & set(train):
-        assert train[key] == inference[key], key
-
-
-def test_the_two_bundles_agree_on_what_they_share():
-    for stage in STAGES:
-        first, second = (read_yaml(bundle_configs(task) / f"{stage}.yaml") for task in TASKS)
-        own = {"task", "initialize", "preprocessing", "inferer", "postprocessing", "handlers", "loss"}
-        tuned = {"tta", "augmentation", "ema_decay", "warmup"}
-        for key in set(first) & set(second) - own - tuned - {"train", "validate"}:
-            assert first[key] == second[key], key
-        if stage == "train":
-            del first["train"]["dataloader"]["stages"]
-        for key in ("dataloader", "handlers", "trainer") if stage == "train" else ():
-            assert first["train"][key] == second["train"][key], key
-    assert len({(bundle_configs(task) / "logging.conf").read_text() for task in TASKS}) == 1
+@pytest.mark.parametrize("task", BUNDLES)
+def test_the_shipped_bundles_are_their_templates_rendered(task):
+    shipped = {path.name: path.read_text() for path in (ROOT / "bundles" / task / "configs").iterdir()}
+    assert shipped == render_bundle(REGISTRY[task]), "run make bundles"
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.rglob("*.yaml")), ids=lambda path: path.stem)

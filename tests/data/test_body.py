@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from medvit.data.body import box_shape, find_body
 from medvit.data.case import Manifest, Split
-from medvit.data.planner import Wishes, make_plan
+from medvit.data.planner import Wishes
 from medvit.data.survey import intensity_range, survey
-from medvit.transforms.postprocess import RestoreMask
-from tests.plans import plan_with, preprocessing, save_case
+from medvit.tasks.segmentation.postprocess import RestoreMask
+from tests.plans import make_plan, plan_with, preprocessing, save_case
 
 SHAPE = (60, 50, 40)
 
@@ -24,10 +24,10 @@ def chest(air=-1000, tissue=40, noise=20):
     return image + np.random.default_rng(0).normal(0, noise, SHAPE).astype(np.float32), lung
 
 
-def plan_for(folder, image, mask, **wishes):
+def plan_for(folder, image, mask, crop="auto", **wishes):
     case = save_case(folder, "a", image, mask, np.diag([2.0, 2, 2, 1]))
     facts, _ = survey([case], folder / "cache")
-    return make_plan(Manifest(folder, "segmentation", (case,)), Split(("a",), ()), facts, Wishes(**wishes))
+    return make_plan(Manifest(folder, "segmentation", (case,)), Split(("a",), ()), facts, Wishes(**wishes), crop=crop)
 
 
 @pytest.mark.parametrize("kind", [(-1000, 40, 20), (5, 400, 3)], ids=["ct", "mri"])

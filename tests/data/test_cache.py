@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from medvit.bundle.commands import open_training
+from medvit.bundle.workflows import open_training
 from tests import synthetic
 from tests.plans import open_cache, plan_with, save_case
 

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 from sklearn.model_selection import KFold
 
-from medvit.bundle.commands import open_training
-from medvit.bundle.cross_validation import cross_validate
-from medvit.bundle.examination import examine
+from medvit.bundle.preflight import examine
+from medvit.bundle.workflows import open_training
+from medvit.commands.cv import cross_validate
 from medvit.data.case import Split
-from medvit.data.checks import channel_problems, label_problems, leaks, unpaintable_regions
+from medvit.data.checks import channel_problems, label_problems, leaks
 from medvit.data.survey import survey
 from medvit.errors import MedvitError
+from medvit.tasks.segmentation.checks import unpaintable_regions
 from tests import synthetic
 from tests.plans import plan_with, save_case
 

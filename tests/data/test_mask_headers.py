@@ -6,7 +6,7 @@ import pytest
 
 from medvit.data.case import Case
 from medvit.data.masks import read_mask
-from medvit.data.volumes import read_image
+from medvit.data.scans import read_image
 from medvit.errors import MedvitError
 from tests import synthetic
 

@@ -6,10 +6,11 @@ import pytest
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
-from medvit.data.case import Case, Volume
+from medvit.data.case import Case
 from medvit.data.masks import read_mask
-from medvit.data.volumes import read_image
+from medvit.data.scans import read_image
 from medvit.errors import MedvitError
+from medvit.io.voxels import Volume
 
 LABELS = np.random.default_rng(0).choice([0, 17, 1053], (5, 6, 7)).astype(np.float32)
 AFFINE = nib.affines.from_matvec(Rotation.from_rotvec([0.5, 0.6, 0.7]).as_matrix() * [0.7, 1.3, 4.0], [5, -40, 12])

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from medvit.data.case import Case, Manifest, Split
-from medvit.data.checks import continuous_labels
 from medvit.data.manifests import read_manifest
 from medvit.data.oddities import odd_cases
-from medvit.data.planner import Wishes, make_plan
+from medvit.data.planner import Wishes
 from medvit.data.sides import uneven_sides
 from medvit.data.splits import count_folds, make_split
 from medvit.data.survey import measure, survey
+from medvit.tasks.classification.labels import continuous_labels
 from medvit.transforms.preprocess import LoadCase
-from tests.plans import save_case
+from tests.plans import make_plan, save_case
 
 NAMES = {1: "left", 2: "right"}
 

@@ -7,14 +7,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from medvit.bundle.examination import _wishes
+from medvit.bundle.preflight import _wishes
 from medvit.data.case import Case, Manifest, Split
 from medvit.data.plan import load_plan
-from medvit.data.planner import Wishes, make_plan
+from medvit.data.planner import Wishes
 from medvit.data.survey import Facts
 from medvit.errors import MedvitError
 from medvit.networks.factory import create_model, list_models
-from tests.plans import plan_with
+from tests.plans import make_plan, plan_with
 
 MR, CT = (0, 200, 900), (-1000, -200, 1200)
 

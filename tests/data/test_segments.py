@@ -8,7 +8,7 @@ from medvit.data.case import Case
 from medvit.data.inputs import find_images
 from medvit.data.manifests import read_manifest
 from medvit.data.masks import read_mask
-from medvit.data.volumes import read_image
+from medvit.data.scans import read_image
 
 SHAPE = (8, 6, 4)
 LIVER, LESION = np.s_[:4], np.s_[5:7, :2]

@@ -7,8 +7,8 @@ import pytest
 import SimpleITK as sitk
 from pydicom.dataset import Dataset, FileMetaDataset
 
-from medvit.data.volumes import read_file, write_volume
 from medvit.errors import MedvitError
+from medvit.io.volumes import read_file, write_volume
 
 STORED = np.arange(3 * 4 * 5, dtype=np.uint16).reshape(3, 4, 5)  # frames, rows, columns
 # Rows are 2 mm apart and run backwards; columns 0.5 mm, to the left; frames 3 mm, upwards.

@@ -8,10 +8,11 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 
-from medvit.bundle.commands import open_training, plain_errors
-from medvit.bundle.files import bundle_configs
-from medvit.data.documents import read_json
+from medvit.bundle.exits import plain_errors
+from medvit.bundle.workflows import open_training
 from medvit.engines.weights import snapshot
+from medvit.io.documents import read_json
+from medvit.tasks.bundles import bundle_configs
 from tests import synthetic
 
 TASKS = ("segmentation", "classification")
@@ -21,7 +22,7 @@ BACKBONES = {
 }
 NO_BATCH_NORM = {"model": "iformer_tiny", "model_args": {**synthetic.IFORMER, "norm": "instance", "drop_path": 0.0}}
 _VALIDATION = {
-    "_target_": "medvit.engines.validation.Validation",
+    "_target_": "medvit.engines.validation.ValidationTimer",
     "validator": "@validate::evaluator",
     "interval": "@val_interval",
 }

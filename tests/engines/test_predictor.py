@@ -9,8 +9,10 @@ from monai.transforms import Compose
 from torch import nn
 
 from medvit.engines import inferers
-from medvit.engines.predictor import MaskWriter, Predictor, Scans, TableWriter
-from medvit.transforms.postprocess import ClassProbabilities, RestoreMask
+from medvit.engines.predictor import Predictor, Scans
+from medvit.tasks.segmentation.postprocess import RestoreMask
+from medvit.tasks.segmentation.writer import MaskWriter
+from medvit.tasks.whole_scan.writer import Answers, TableWriter
 from tests import synthetic
 from tests.plans import plan_with, preprocessing, save_case
 
@@ -85,7 +87,7 @@ def test_a_classification_is_a_row_for_each_scan(tmp_path):
         Scans(cases, preprocessing(plan)),
         nn.Sequential(nn.AdaptiveMaxPool3d(1), thresholds(), nn.Flatten()),
         inferers.WholeInferer(plan),
-        ClassProbabilities(),
+        Answers(),
         val_handlers=[TableWriter(tmp_path, plan)],
     ).run()
     rows = list(csv.DictReader((tmp_path / "predictions.csv").read_text("utf-8-sig").splitlines()))

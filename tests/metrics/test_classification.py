@@ -6,8 +6,8 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics
 
-from medvit.data.tables import read_own_table, write_table
 from medvit.errors import MedvitError
+from medvit.io.tables import read_own_table, write_table
 from medvit.metrics.classification import case_rows, headline, score, summarize
 
 NAMES = ["=A1", "007", "prob_x", "$high"]

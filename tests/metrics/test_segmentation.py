@@ -6,9 +6,9 @@ import torch
 from monai.metrics import compute_dice, compute_hausdorff_distance, compute_surface_dice
 from scipy.ndimage import gaussian_filter
 
-from medvit.data.case import Volume
-from medvit.data.tables import read_own_table, write_table
 from medvit.errors import MedvitError
+from medvit.io.tables import read_own_table, write_table
+from medvit.io.voxels import Volume
 from medvit.metrics.segmentation import dice, score_case, summarize
 
 MM = (1.0, 1.0, 1.0)

@@ -1,5 +1,6 @@
 """What the release with format 1 stored, and what was written against it, under today's code."""
 
+import ast
 import csv
 import importlib
 import inspect
@@ -19,12 +20,12 @@ import pytest
 import torch
 
 import medvit
-from medvit.bundle.commands import apply_run
-from medvit.bundle.cross_validation import cross_validate
-from medvit.bundle.files import released_config
-from medvit.data.documents import read_json, read_yaml
+from medvit.bundle.workflows import apply_run
+from medvit.commands.compare import compare
+from medvit.commands.cv import cross_validate
 from medvit.errors import MedvitError
-from medvit.reports.compare import compare
+from medvit.io.documents import read_json, read_yaml
+from medvit.runs.continuation import released_config
 from tests import synthetic
 from tests.engines.runs import TASKS, assert_identical, saved_weights
 
@@ -141,10 +142,34 @@ def test_every_released_function_takes_its_arguments_in_their_order(release):
     assert len(signatures) > 300
     for name, before in signatures.items():
         module, _, path = name.partition(":")
-        value = importlib.import_module(module)
-        for part in path.split("."):
+        first, *parts = path.split(".")
+        value = getattr(importlib.import_module(module), first)
+        for part in parts:
             value = inspect.getattr_static(value, part)
         now = inspect.signature(value).parameters
         assert list(now)[: len(before)] == before, name
         added = list(now.values())[len(before) :]
         assert all(new.default is not new.empty or new.kind == new.VAR_KEYWORD for new in added), name
+
+
+def test_every_released_name_can_be_imported(release):
+    missing = []
+    for path in (release / "medvit").rglob("[a-z]*.py"):
+        module = importlib.import_module(".".join(path.relative_to(release).with_suffix("").parts))
+        for node in ast.parse(path.read_text()).body:
+            targets = getattr(node, "targets", None) or [getattr(node, "target", ast.Pass())]
+            names = [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
+            names += [node.name] if isinstance(node, ast.ClassDef | ast.FunctionDef) else []
+            missing += [f"{module.__name__}.{name}" for name in names if name[0] != "_" and not hasattr(module, name)]
+    assert missing == []
+
+
+def test_patching_an_old_name_reaches_its_new_home(monkeypatch):
+    from medvit.io import tables
+
+    monkeypatch.setattr("medvit.data.tables.MAX_TITLE_ROWS", 3)
+    assert tables.MAX_TITLE_ROWS == 3
+    monkeypatch.undo()
+    assert tables.MAX_TITLE_ROWS > 3
+    with pytest.raises(ImportError):
+        exec("from medvit.data.tables import nothing_of_that_name")

@@ -5,10 +5,10 @@ import pytest
 from scipy.special import softmax
 
 from medvit.atomic import write_json
-from medvit.data.tables import write_table
+from medvit.io.tables import write_table
 from medvit.metrics import classification, segmentation
-from medvit.reports.page import write_report
 from medvit.reports.slices import View
+from medvit.tasks.results import write_report
 
 NAMES = ["<b>$x$ =A1", "=tail & 'co'"]
 TITLE = "<script>document.title = 'ran'</script>"

@@ -10,13 +10,13 @@ from scipy.spatial.transform import Rotation
 from medvit.data.case import Case, Split
 from medvit.data.inputs import find_images
 from medvit.data.manifests import read_manifest
-from medvit.data.planner import Wishes, make_plan
+from medvit.data.planner import Wishes
 from medvit.data.survey import survey
 from medvit.errors import MedvitError
-from medvit.transforms.postprocess import RestoreMask
+from medvit.tasks.segmentation.postprocess import RestoreMask
 from medvit.transforms.preprocess import FitWhole, LoadCase, Normalize, Resample
 from tests import synthetic
-from tests.plans import plan_with, preprocessing, save_case
+from tests.plans import make_plan, plan_with, preprocessing, save_case
 
 ORDERS = [
     np.column_stack([axes, signs])

@@ -1,21 +1,25 @@
 # Trains a classification model. Override any key with a later YAML file, or with `--key value`.
+# Rendered from medvit/tasks/templates/ and the task's bundle.jinja. In medvit's checkout, edit those and `make bundles`.
 
 # --- Data ---
 task: classification  # the bundle's task; `medvit train` takes it from the data
 dataset_dir: null  # a data set folder or its manifest; never written to
 output_dir: null  # the run folder; give the same one again to resume
 cache_dir: auto  # preprocessed volumes; auto is medvit/ in the user's cache folder
+label_column: label  # the table's column to learn, or a list of them
 fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
 allow_duplicates: false  # only warn of identical images on both sides of a split
+label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
+mask_column: null  # a column of masks, to whose region each scan is cropped
 positive_class: null  # which of two classes is the positive one; null is the second
 
 # --- Plan ---
 roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where the scans are smaller
 spacing: auto  # in mm; auto is the finest at which whole scans fit
 normalization: auto  # zscore, ct or none, or a list with one for each channel
-mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could swap labels
+mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could make labels wrong
 plan_file: null  # an edited plan.json, used in place of planning
 
 # --- Model ---
@@ -53,7 +57,7 @@ tta: true  # average the final predictions over the plan's mirror_axes
 
 # --- Machine ---
 device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
-precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has
+precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, but a CPU predicts in fp32
 compile: false  # use torch.compile; its start-up counts towards max_minutes
 activation_checkpointing: false  # recompute each block in the backward pass, to save memory
 num_workers: auto  # loader processes; auto is none on a CPU and up to 4 for a GPU
@@ -62,7 +66,7 @@ bundle_root: .  # MONAI requires it; training does not read it
 
 # --- Components. `initialize` checks the settings, fills in `request`, and points each auto at `experiment`. ---
 initialize:
-  - {_target_: medvit.bundle.configure.configure, bundle: classification, stage: train}
+  - {_target_: medvit.bundle.stock.initialize, bundle: classification, stage: train}
 request: null
 experiment: {_target_: medvit.bundle.experiment.Experiment, request: "@request"}
 plan: $@experiment.plan
@@ -83,7 +87,7 @@ network_def:
 preprocessing:
   _target_: Compose
   transforms:
-    - {_target_: medvit.transforms.preprocess.LoadCase, plan: "@plan"}
+    - {_target_: medvit.transforms.preprocess.LoadCase, plan: "@plan", label_grid: "@label_grid"}
     - {_target_: medvit.transforms.preprocess.Normalize, plan: "@plan"}
     - {_target_: medvit.transforms.preprocess.FitWhole, plan: "@plan"}
 inferer: {_target_: medvit.engines.inferers.WholeInferer, plan: "@plan", tta: "@tta"}
@@ -110,11 +114,11 @@ train:
   preprocessing: {_target_: Compose, transforms: []}
   dataset:
     _target_: medvit.data.sampling.VolumeStream
+    balance: "@balance_classes"
     data: $@experiment.split.train
     cache: "@cache"
     plan: "@plan"
     seed: "@seed"
-    balance: "@balance_classes"
     transform: "@train::preprocessing"
   dataloader:
     _target_: medvit.engines.loader.StepLoader
@@ -130,7 +134,7 @@ train:
     mixup: "@mixup"
   inferer: {_target_: SimpleInferer}
   handlers:
-    - _target_: medvit.engines.validation.Validation
+    - _target_: medvit.engines.validation.ValidationTimer
       validator: "@validate::evaluator"
       interval: "@val_interval"
       thrifty: true
@@ -170,7 +174,7 @@ validate:
   dataset: {_target_: medvit.data.sampling.CachedVolumes, data: $@experiment.split.val, cache: "@cache", plan: "@plan"}
   # Quicker than the final inferer, and used for the curves.
   inferer: {_target_: SimpleInferer}
-  scorer: {_target_: medvit.engines.scorers.AucScorer, plan: "@plan"}
+  scorer: {_target_: medvit.tasks.classification.validation.AucScorer, plan: "@plan"}
   handlers: []
   evaluator:
     _target_: medvit.engines.validation.Validator
@@ -183,4 +187,4 @@ validate:
     val_handlers: "@validate::handlers"
 
 run:
-  - {_target_: medvit.bundle.training.run_training, experiment: "@experiment", trainer: "@train::trainer"}
+  - {_target_: medvit.commands.train.run_training, experiment: "@experiment", trainer: "@train::trainer"}

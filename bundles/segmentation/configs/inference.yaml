@@ -1,16 +1,17 @@
 # Predicts with a trained run. Training writes a copy of this file, with the run's own model, into the run folder.
+# Rendered from medvit/tasks/templates/ and the task's bundle.jinja. In medvit's checkout, edit those and `make bundles`.
 
 bundle_root: .  # the run folder; by default the one that holds this file
 dataset_dir: null  # a scan, a DICOM series, a folder of them, or a manifest
 output_dir: null  # where results go
 overwrite: false  # replace results that are already in output_dir
 device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
-precision: auto  # fp32, bf16 or fp16; auto is fp32 on a CPU and half precision on a GPU
-tta: true  # average over the plan's mirror_axes
+precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, but a CPU predicts in fp32
+tta: true  # average the final predictions over the plan's mirror_axes
+label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
 overlap: 0.5  # of neighbouring sliding windows
 largest_component: []  # mask values of which only the largest connected part is kept
 save_probabilities: false  # also write probabilities/<case>.nii.gz
-label_grid: strict  # for evaluation; resample or voxels accepts a mask on another grid than its image
 
 # --- The trained model ---
 task: segmentation
@@ -23,10 +24,10 @@ strides: null
 
 # --- Components ---
 initialize:
-  - {_target_: medvit.bundle.configure.configure, bundle: segmentation, stage: inference}
+  - {_target_: medvit.bundle.stock.initialize, bundle: segmentation, stage: inference}
 request: null
 plan: {_target_: medvit.data.plan.load_plan, path: $@bundle_root + '/configs/plan.json'}
-job: {_target_: medvit.bundle.prediction.Prediction, request: "@request", plan: "@plan"}
+job: {_target_: medvit.commands.predict.Prediction, request: "@request", plan: "@plan"}
 predictions_dir: "@output_dir"
 network_def:
   _target_: medvit.networks.create_model
@@ -53,7 +54,7 @@ inferer:
 postprocessing:
   _target_: Compose
   transforms:
-    - _target_: medvit.transforms.postprocess.RestoreMask
+    - _target_: medvit.tasks.segmentation.postprocess.RestoreMask
       plan: "@plan"
       largest_component: "@largest_component"
       probabilities: "@save_probabilities"
@@ -64,7 +65,7 @@ network:
   device: "@device"
 dataset: {_target_: medvit.engines.predictor.Scans, data: $@job.scans, transform: "@preprocessing"}
 handlers:
-  - {_target_: medvit.engines.predictor.MaskWriter, output_dir: "@predictions_dir"}
+  - {_target_: medvit.tasks.segmentation.writer.MaskWriter, output_dir: "@predictions_dir"}
 evaluator:
   _target_: medvit.engines.predictor.Predictor
   device: "@device"

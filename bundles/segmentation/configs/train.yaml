@@ -1,10 +1,12 @@
 # Trains a segmentation model. Override any key with a later YAML file, or with `--key value`.
+# Rendered from medvit/tasks/templates/ and the task's bundle.jinja. In medvit's checkout, edit those and `make bundles`.
 
 # --- Data ---
 task: segmentation  # the bundle's task; `medvit train` takes it from the data
 dataset_dir: null  # a data set folder or its manifest; never written to
 output_dir: null  # the run folder; give the same one again to resume
 cache_dir: auto  # preprocessed volumes; auto is medvit/ in the user's cache folder
+label_column: label  # the table's column to learn
 fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
@@ -37,7 +39,6 @@ patience: null  # stop after this many validations without a better score
 # --- Optimisation ---
 seed: 0  # decides the starting weights, the samples and the augmentation, but not the folds
 batch_size: auto  # per process and accumulation step; auto is 2, fitted to the budget and the device
-patch_stages: auto  # smaller patches to begin with; auto grows them to roi_size if max_minutes is short
 accumulation_steps: 1  # batches per optimiser step
 optimizer_type: auto  # adamw or muon; auto is the preset's
 learning_rate: auto  # the peak rate; auto is the preset's
@@ -47,6 +48,7 @@ max_grad_norm: 1.0  # gradients are clipped to this norm; null for no clipping
 ema_decay: 0.0  # above 0, a moving average of the weights is validated and handed back
 final_weights: last  # or best, which lets the validation cases pick and so flatters their score
 augmentation: standard  # none, light, standard or strong
+patch_stages: auto  # smaller patches to begin with; auto grows them to roi_size if max_minutes is short
 foreground_share: 0.75  # the share of patches that are placed on a structure
 
 # --- Validation ---
@@ -58,7 +60,7 @@ surface_tolerance_mm: 1.0  # for surface Dice
 
 # --- Machine ---
 device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
-precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has
+precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, but a CPU predicts in fp32
 compile: false  # use torch.compile; its start-up counts towards max_minutes
 activation_checkpointing: false  # recompute each block in the backward pass, to save memory
 num_workers: auto  # loader processes; auto is none on a CPU and up to 4 for a GPU
@@ -67,7 +69,7 @@ bundle_root: .  # MONAI requires it; training does not read it
 
 # --- Components. `initialize` checks the settings, fills in `request`, and points each auto at `experiment`. ---
 initialize:
-  - {_target_: medvit.bundle.configure.configure, bundle: segmentation, stage: train}
+  - {_target_: medvit.bundle.stock.initialize, bundle: segmentation, stage: train}
 request: null
 experiment: {_target_: medvit.bundle.experiment.Experiment, request: "@request"}
 plan: $@experiment.plan
@@ -106,7 +108,7 @@ network:
   pretrained: "@pretrained"
   freeze_backbone: "@freeze_backbone"
   activation_checkpointing: "@activation_checkpointing"
-loss: {_target_: medvit.engines.losses.SegmentationLoss, plan: "@plan", balance: 0.2}
+loss: {_target_: medvit.tasks.segmentation.loss.SegmentationLoss, plan: "@plan", balance: 0.2}
 optimizer:
   _target_: medvit.engines.optimizers.create_optimizer
   network: "@network"
@@ -121,12 +123,12 @@ train:
   preprocessing: {_target_: Compose, transforms: []}
   dataset:
     _target_: medvit.data.sampling.PatchStream
+    foreground: "@foreground_share"
+    jitter: 0.2
     data: $@experiment.split.train
     cache: "@cache"
     plan: "@plan"
     seed: "@seed"
-    foreground: "@foreground_share"
-    jitter: 0.2
     transform: "@train::preprocessing"
   dataloader:
     _target_: medvit.engines.loader.StepLoader
@@ -142,7 +144,7 @@ train:
     level: "@augmentation"
   inferer: {_target_: SimpleInferer}
   handlers:
-    - _target_: medvit.engines.validation.Validation
+    - _target_: medvit.engines.validation.ValidationTimer
       validator: "@validate::evaluator"
       interval: "@val_interval"
       thrifty: true
@@ -187,7 +189,7 @@ validate:
     roi_size: "@roi_size"
     overlap: 0.25
     stretch: 1.5
-  scorer: {_target_: medvit.engines.scorers.DiceScorer, plan: "@plan"}
+  scorer: {_target_: medvit.tasks.segmentation.validation.DiceScorer, plan: "@plan"}
   handlers: []
   evaluator:
     _target_: medvit.engines.validation.Validator
@@ -200,4 +202,4 @@ validate:
     val_handlers: "@validate::handlers"
 
 run:
-  - {_target_: medvit.bundle.training.run_training, experiment: "@experiment", trainer: "@train::trainer"}
+  - {_target_: medvit.commands.train.run_training, experiment: "@experiment", trainer: "@train::trainer"}

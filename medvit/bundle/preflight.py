@@ -1,0 +1,120 @@
+"""Checking a data set against the settings, and splitting and planning it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from medvit.bundle.settings import TrainingSettings, task_for
+from medvit.data.case import Columns, Manifest, Split
+from medvit.data.checks import channel_problems, file_warnings, label_problems, leaks
+from medvit.data.oddities import odd_cases
+from medvit.data.plan import Plan, load_plan
+from medvit.data.planner import Wishes
+from medvit.data.sides import uneven_sides
+from medvit.data.splits import make_split
+from medvit.data.survey import Facts, survey
+from medvit.errors import MedvitError
+from medvit.networks.factory import backbone_type, find_preset, size_multiple
+from medvit.runs.folder import check_outside
+from medvit.tasks.options import AUTO
+from medvit.tasks.task import find_task, task_of_plan
+
+PLAN_KEYS = ("roi_size", "spacing", "normalization", "mirror_axes")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A data set after every check. Where there are problems, `split` and `plan` may be missing."""
+
+    manifest: Manifest
+    facts: dict[str, Facts]
+    split: Split | None
+    plan: Plan | None
+    problems: list[str]
+    warnings: list[str]
+
+
+def examine(settings: TrainingSettings, later_folds: Iterable[int] = ()) -> Findings:
+    """The checks that `medvit inspect` shows and that training insists on. Later folds are checked for leaks."""
+    task, given = task_for(settings), load_plan(settings.plan_file) if settings.plan_file else None
+    source = settings.path("dataset_dir")
+    manifest = task.read(source, Columns(settings.labels, settings.mask_column), given)
+    check_outside(settings.cache, source, "cache_dir")
+    facts, problems = survey(manifest.cases, settings.cache, settings.label_grid, manifest.ignore_label)
+    channels = given.in_channels if given else len(manifest.modalities)
+    own_problems, own_warnings = task.check(manifest, facts, given)
+    problems = [*manifest.problems, *problems, *channel_problems(facts, channels), *own_problems]
+    warnings = [*manifest.warnings, *own_warnings, *file_warnings(facts)]
+    split = plan = None
+    try:
+        rules = settings.num_folds, settings.patient_regex, task.strata
+        split, *later = [make_split(manifest, fold, *rules) for fold in (settings.fold, *later_folds)]
+        (warnings if settings.allow_duplicates else problems).extend(leaks(facts, split, *later))
+        if given is not None:
+            problems += _disagreements(given, settings) or label_problems(manifest.cases, facts, given)
+            plan = given
+        elif not problems:
+            plan = _plan(settings, manifest, split, facts)
+    except MedvitError as error:
+        problems.append(str(error))
+    (problems if problems else warnings)[:0] = doubts = task.doubts(manifest)
+    warnings += odd_cases(facts, manifest.label_names, None if problems else plan)
+    if split is not None and not doubts:
+        warnings += uneven_sides(manifest, facts, split)
+    warnings += task.plan_warnings(plan, facts) if plan else []
+    return Findings(manifest, facts, split, plan, problems, warnings)
+
+
+def replan(settings: TrainingSettings, findings: Findings, scan_voxels: float) -> Findings:
+    """The findings with a plan for a budget that affords so many voxels in a scan."""
+    assert findings.split is not None
+    return replace(findings, plan=_plan(settings, findings.manifest, findings.split, findings.facts, scan_voxels))
+
+
+def _plan(
+    settings: TrainingSettings, manifest: Manifest, split: Split, facts: dict[str, Facts], scan_voxels: float = math.inf
+) -> Plan:
+    plan = task_for(settings).plan(manifest, split, facts, replace(_wishes(settings), scan_voxels=scan_voxels))
+    return plan.model_copy(update=_columns(settings))
+
+
+def _wishes(settings: TrainingSettings) -> Wishes:
+    head, model, args = find_task(settings.task).head, settings.model, settings.model_args
+    return Wishes(
+        **{key: getattr(settings, key) for key in PLAN_KEYS if getattr(settings, key) != AUTO},
+        size_multiple=lambda longest: size_multiple(model, head, args, longest),
+        follows_strides=backbone_type(find_preset(model, head)).follows_strides(args),
+    )
+
+
+def _columns(settings: TrainingSettings) -> dict[str, Any]:
+    return {"label_column": list(settings.labels), "mask_column": settings.mask_column}
+
+
+def planned_settings(plan: Plan) -> dict[str, Any]:
+    """The settings that a plan decides."""
+    values = {key: getattr(plan, key) for key in PLAN_KEYS if key != "normalization"} | task_of_plan(plan).planned(plan)
+    return {**values, "normalization": [channel.normalization for channel in plan.channels]}
+
+
+def _disagreements(plan: Plan, settings: TrainingSettings) -> list[str]:
+    if plan.task != settings.task:
+        return [f"{settings.plan_file} is a plan for {plan.task}, and the task is {settings.task}."]
+    labels = [(key, given, getattr(plan, key)) for key, given in _columns(settings).items()]
+    own = task_for(settings).labelled_as(plan).items()
+    labels += [(key, given, value) for key, value in own if (given := getattr(settings, key)) not in (None, {})]
+    unplanned = [
+        f"{key} is {given}, and {settings.plan_file} has {value}. Make the plan again with medvit inspect --{key}."
+        for key, given, value in labels
+        if given != value
+    ]
+    return unplanned + [
+        f"{key} is {getattr(settings, key)}, and {settings.plan_file} has {value}. Edit the plan, or set {key}: auto."
+        for key, value in planned_settings(plan).items()
+        if getattr(settings, key) not in (AUTO, value, *([value[:1]] if _all_alike(value) else []))
+    ]
+
+
+def _all_alike(value: object) -> bool:
+    return isinstance(value, list | tuple) and len(set(value)) == 1

@@ -1,0 +1,93 @@
+"""`medvit inspect`: the checks that training runs, with a summary of the data and the plan."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medvit.atomic import write_json
+from medvit.bundle.budget import plan_run
+from medvit.bundle.exits import plain_errors
+from medvit.bundle.preflight import Findings
+from medvit.bundle.settings import task_for
+from medvit.bundle.workflows import Experiments, open_training
+from medvit.console import say, times, warn
+from medvit.data.plan import Plan
+from medvit.errors import MedvitError
+from medvit.reports.plots import save_figure
+from medvit.reports.slices import contact_sheet
+from medvit.reports.views import view_of
+from medvit.runs.folder import RunFolder, check_outside
+from medvit.tasks.task import Task
+
+SHEET_CASES = 12
+
+
+def inspect_data(experiments: Experiments, settings: Mapping[str, Any]) -> None:
+    """Writes `plan.json` and `contact_sheet.png` to `output_dir`, or else to a new temporary folder."""
+    with plain_errors():
+        request = open_training(experiments, settings).parser["request"]
+        asked = request.settings
+        if asked.output_dir is not None:
+            _check_output(Path(asked.output_dir), asked.path("dataset_dir"))
+        task, (findings, budget) = task_for(asked), plan_run(request)
+    say("\n".join(_describe(findings, task)))
+    if budget and budget.reasons:
+        say("\n  ".join(["Chosen", *budget.reasons]))
+    for warning in [*findings.warnings, *(budget.warnings if budget else ())]:
+        warn(warning)
+    if (plan := findings.plan) is not None and not findings.problems:
+        folder = Path(asked.output_dir or tempfile.mkdtemp(prefix="medvit-inspect-"))
+        cases = findings.manifest.cases
+        shown = [cases[i] for i in np.unique(np.linspace(0, len(cases) - 1, SHEET_CASES).astype(int))]
+        odd = [case for case in cases if any(line.startswith(f"{case.id}: ") for line in findings.warnings)]
+        shown = list(dict.fromkeys([*odd[: SHEET_CASES // 2], *shown]))[:SHEET_CASES]
+        views = [replace(view_of(case, plan, asked.label_grid), note=task.caption(case)) for case in shown]
+        save_figure(contact_sheet(views, plan.classes[1:]), folder / "contact_sheet.png")
+        write_json(folder / "plan.json", plan.model_dump(mode="json"))
+        count = len(findings.warnings)
+        verdict = f"It can be trained, but read the {count} warning(s) above." if count else "No problems found."
+        say(f"\n{verdict} See {folder / 'contact_sheet.png'} and {folder / 'plan.json'}.")
+    else:
+        listed = "".join(f"\n  - {problem}" for problem in findings.problems)
+        raise MedvitError(f"{len(findings.problems)} problem(s) in {asked.dataset_dir}:{listed}")
+
+
+def _check_output(folder: Path, dataset: Path) -> None:
+    check_outside(folder, dataset, "output_dir")
+    if (folder / "plan.json").exists() or RunFolder(folder).provenance.exists():
+        raise MedvitError(f"output_dir: {folder} already holds a plan. Choose a new folder.")
+
+
+def _spread(values: Any) -> str:
+    return f"median {times(np.median(values, 0))}, from {times(np.min(values, 0))} to {times(np.max(values, 0))}"
+
+
+def _describe(findings: Findings, task: Task) -> Iterator[str]:
+    manifest, facts, split = findings.manifest, list(findings.facts.values()), findings.split
+    yield f"{manifest.source}: {task.name}, {len(manifest.cases)} cases, {len(facts)} readable"
+    if not facts:
+        return
+    yield f"  Size (RAS)    {_spread([case.shape for case in facts])}"
+    yield f"  Spacing (mm)  {_spread([case.spacing for case in facts])}"
+    for i in range(min(len(case.ranges) for case in facts)):
+        low, middle, high = np.transpose([case.ranges[i] for case in facts])
+        yield (
+            f"  Channel {i}     mostly {np.median(low):.4g} to {np.median(high):.4g}, median {np.median(middle):.4g};"
+            f" the scans' 99.5th percentiles run from {high.min():.4g} to {high.max():.4g}"
+        )
+    yield from task.describe_labels(manifest, facts)
+    if split is not None:
+        yield f"Split\n  {len(split.train)} training, {len(split.val)} validation, {len(split.test)} test"
+    if findings.plan is not None:
+        yield from _describe_plan(findings.plan)
+
+
+def _describe_plan(plan: Plan) -> Iterator[str]:
+    yield f"Plan\n  roi_size       {times(plan.roi_size)}\n  spacing        {times(plan.spacing)} mm"
+    yield f"  normalization  {', '.join(channel.normalization for channel in plan.channels)}"
+    yield f"  strides        {', '.join(times(stride) for stride in plan.strides if max(stride) > 1)}"
+    yield f"  mirror_axes    {plan.mirror_axes}"

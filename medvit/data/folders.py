@@ -1,0 +1,44 @@
+"""Finding the scans in a data set's folders, without reading voxels."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from medvit.errors import MedvitError, abridge
+from medvit.io.paths import PAIR_SUFFIXES, entries, is_dicom_file, volume_suffix
+
+IMAGE_FOLDERS = ("imagestr", "images")
+LABEL_FOLDERS = ("labelstr", "labels", "masks", "labelsts")
+
+
+def subfolder(folder: Path, names: Iterable[str]) -> Path | None:
+    """The first of these lower-case names that is a folder in `folder`, in any letter case."""
+    found = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
+    return next((found[name] for name in names if name in found), None)
+
+
+def only_data_set(folder: Path, files: list[Path]) -> Path:
+    if len(files) > 1:
+        names = abridge([file.name for file in files])
+        raise MedvitError(f"{folder} holds several data sets: {names}. Give the path of one.")
+    return files[0]
+
+
+def find_scans(folder: Path, _above: tuple[Path, ...] = ()) -> list[Path]:
+    """Every volume file and DICOM folder in or below `folder`, leaving out nested folders of labels."""
+    if folder.resolve() in _above:
+        return []
+    paths = entries(folder)
+    names = {path.name.lower() for path in paths}
+    scans = [folder] if any(map(is_dicom_file, paths)) else []
+    for path in paths:
+        suffix = volume_suffix(path.name)
+        if path.is_dir():
+            if path.name.lower() not in LABEL_FOLDERS:
+                scans += find_scans(path, (*_above, folder.resolve()))
+        elif suffix.startswith(".img"):
+            stem = path.name.lower().removesuffix(suffix)
+            if not any(stem + end in names for end in (*PAIR_SUFFIXES, ".mhd", ".nhdr")):
+                scans.append(path)
+        elif suffix:
+            scans.append(path)
+    return scans

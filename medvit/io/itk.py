@@ -1,0 +1,91 @@
+"""NRRD and MetaImage files, through SimpleITK."""
+
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medvit.errors import MedvitError
+from medvit.io.geometry import check_shape
+from medvit.io.voxels import Volume
+
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+# The C libraries below ITK keep their parsing and error state in globals.
+_LOCK = threading.Lock()
+_MAX_HEADER_BYTES = 2**20
+
+
+def read_header(path: Path, image_io: str) -> Any:
+    """A SimpleITK reader that knows the file's geometry and tags, and has read no voxels."""
+    import SimpleITK as sitk
+
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(image_io)
+    reader.SetFileName(str(path))
+    with _LOCK:
+        reader.ReadImageInformation()
+    return reader
+
+
+def read_voxels(reader: Any, dtype: type | None) -> np.ndarray:
+    """(channels, x, y, z), as `dtype` or else as stored."""
+    import SimpleITK as sitk
+
+    path, components = Path(reader.GetFileName()), reader.GetNumberOfComponents()
+    x, y, z, _ = check_shape(path, (*reader.GetSize(), components))
+    with _LOCK:
+        image = reader.Execute()
+    view = sitk.GetArrayViewFromImage(image)
+    if view.dtype.kind not in "iuf":
+        raise MedvitError(f"{path} holds complex voxels. Save it with one real number for each voxel.")
+    view = np.moveaxis(view.reshape(z, y, x, -1), -1, 0) if components > 1 else view.reshape(-1, z, y, x)
+    with np.errstate(over="ignore"):
+        return np.array(view, dtype, order="C").transpose(0, 3, 2, 1)
+
+
+def affine_of(reader: Any) -> np.ndarray:
+    rank = reader.GetDimension()
+    affine = np.eye(4)
+    affine[:3, :3] = np.reshape(reader.GetDirection(), (rank, rank))[:3, :3] * reader.GetSpacing()[:3]
+    affine[:3, 3] = reader.GetOrigin()[:3]
+    return LPS_TO_RAS @ affine
+
+
+def read_itk(path: Path, dtype: type | None) -> Volume:
+    """An NRRD or MetaImage file, in millimetres."""
+    from medvit.io.nrrd_files import read_nrrd
+
+    return read_nrrd(path, dtype) if path.suffix.lower() in (".nrrd", ".nhdr") else read_unconverted(path, dtype)
+
+
+def read_unconverted(path: Path, dtype: type | None) -> Volume:
+    """The file as ITK sees it, in the file's own units."""
+    reader = read_header(path, "NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
+    check_shape(path, reader.GetSize())
+    oriented = re.search(r"^(space *:|(TransformMatrix|Orientation|Rotation) *=)", header_text(path), re.M | re.I)
+    return Volume(read_voxels(reader, dtype), affine_of(reader), bool(oriented))
+
+
+def itk_files(path: Path) -> list[Path]:
+    """The file, and the raw data that its header points to."""
+    field = re.search(r"^(?:data ?file *:|ElementDataFile *=) *(.*?)\s*$", text := header_text(path), re.M)
+    if field is None or field[1].upper() == "LOCAL":
+        return [path]
+    if field[1].startswith("LIST"):
+        names = [line.strip() for line in text[field.end() :].splitlines() if line.strip()]
+    elif series := re.fullmatch(r"(.*)%\d*d(\S*)( +-?\d+)+", field[1]):
+        return [path, *sorted(path.parent.glob(f"{series[1]}[0-9]*{series[2]}"))]
+    else:
+        names = [field[1]]
+    return [path, *(path.parent / name for name in names)]
+
+
+def header_text(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(_MAX_HEADER_BYTES)
+    if start.startswith(b"NRRD"):
+        start = re.split(rb"\n\r?\n", start, maxsplit=1)[0]
+    return start.decode(errors="surrogateescape")

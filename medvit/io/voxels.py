@@ -1,0 +1,36 @@
+"""A volume in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Voxels in their file's own axis order.
+
+    Attributes:
+        data: (channels, x, y, z). Finite float32 for an image; one channel of integers for a mask.
+        affine: from voxel indices to RAS millimetres.
+        oriented: whether the file says where left and right are.
+        warnings: what was odd about the file, each a sentence that names it.
+        forms: a NIfTI header's fields for its qform and sform, which results repeat.
+        step: the scale factor of integers that were stored with one, or 0.
+    """
+
+    data: np.ndarray
+    affine: np.ndarray
+    oriented: bool = True
+    warnings: tuple[str, ...] = ()
+    forms: Mapping[str, np.ndarray] | None = None
+    step: float = 0.0
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def voxel_mm3(self) -> float:
+        """Less than the product of the spacings where a gantry tilt shears the grid."""
+        return abs(float(np.linalg.det(self.affine[:3, :3])))

@@ -1,0 +1,77 @@
+"""A bundle's docs/README.md: its model card. It names no case and no path."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from medvit.atomic import write_text
+from medvit.console import times
+from medvit.io.documents import read_text
+from medvit.metrics.headlines import as_score
+from medvit.reports.markdown import escape
+from medvit.runs.folder import RunFolder
+from medvit.tasks.results import task_of_summary
+
+ONNX_HEADING = "\n## ONNX\n"
+
+
+def describe_score(summary: Mapping[str, Any]) -> str:
+    headline = task_of_summary(summary).headline
+    key, name = headline.key, headline.name
+    if summary.get(key) is None:
+        return f"no {name}. {' '.join(summary['notes'])}".strip()
+    interval = summary.get(f"{key}_interval")
+    spread = f" (95% interval {as_score(interval[0])} to {as_score(interval[1])})" if interval else ""
+    return f"{name} {as_score(summary[key])}{spread} on {summary['cases']} cases."
+
+
+def write_card(folder: RunFolder, summary: Mapping[str, Any]) -> None:
+    plan, training = folder.plan, summary["training"]
+    channels = ", ".join(f"{escape(channel.name)} ({channel.normalization})" for channel in plan.channels)
+    grid = f"{times(plan.roi_size)} voxels of {times(plan.spacing)} mm"
+    cropped = ", within the box around the body" if plan.crop else ""
+    cropped += f", within the box around the mask in a table's {escape(plan.mask_column)}" if plan.mask_column else ""
+    scored = describe_score(summary) if summary["cases"] else "none; every case was used for training."
+    card = f"""# {escape(training["model"])} for {plan.task}
+
+A MONAI bundle trained with medvit. It is for research, and is not a medical device.
+
+| | |
+| --- | --- |
+| Input channels | {channels} |
+| Grid | {grid}, in RAS order{cropped} |
+| Output | {folder.task.describe_output(plan)} |
+| Parameters | {training["parameters"]:,} |
+| Training | {training["cases"]} cases, {training["steps"]:,} steps, {training["minutes"]:.1f} minutes |
+| Weights | {training["weights"]} |
+| Validation | {escape(scored)} |
+
+## Use
+
+With medvit installed, and `BUNDLE` for this bundle's folder:
+
+```sh
+python -m monai.bundle run --config_file BUNDLE/configs/inference.yaml --dataset_dir SCANS --output_dir PREDICTIONS
+python -m monai.bundle run --config_file BUNDLE/configs/evaluate.yaml --dataset_dir LABELLED --output_dir SCORES
+```
+
+`configs/plan.json` says how scans are prepared. The network takes a prepared batch and returns raw logits.
+
+## Limits
+
+The validation cases come from the same data set as the training cases. Expect lower scores on other scanners,
+protocols and populations, and measure them before you rely on the model. The terms of the training data and of any
+pretrained weights may also bind these weights.
+"""
+    write_text(folder.root / "docs" / "README.md", card)
+
+
+def add_onnx_section(folder: RunFolder, difference: float) -> None:
+    path, plan = folder.root / "docs" / "README.md", folder.plan
+    size = ", ".join(map(str, plan.roi_size))
+    logits = f"{plan.num_classes}, {size}" if folder.task.output_format[0] == "image" else plan.num_classes
+    section = f"""{ONNX_HEADING}
+`models/model.onnx` is the network alone, without preprocessing, sliding windows or flips. It maps `image`, float32
+(batch, {plan.in_channels}, {size}), to `logits`, (batch, {logits}). {folder.task.describe_logits(plan)}
+On random input, ONNX Runtime's logits were within {difference:.1e} of PyTorch's.
+"""
+    write_text(path, read_text(path).partition(ONNX_HEADING)[0] + section)

@@ -1,0 +1,60 @@
+"""A network as an ONNX file that is known to agree with PyTorch."""
+
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from medvit.console import silenced
+from medvit.errors import MedvitError, RunError, root_cause
+
+TOLERANCE = 1e-3
+TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3)  # torch.export would take a batch of 1 for a constant
+
+
+def require_onnx() -> None:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
+        raise MedvitError(f"Export needs {', '.join(missing)}. Install medvit's onnx extra: pip install 'medvit[onnx]'")
+
+
+def write_onnx(network: nn.Module, shape: Sequence[int], path: Path) -> float:
+    """Write a graph from `image`, (batch, *shape), to `logits`. Returns its largest difference from the network."""
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    try:
+        with torch.no_grad(), silenced("torch.onnx", "onnxscript", "onnx_ir"), warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                network,
+                (torch.zeros(TRACED_BATCH, *shape),),
+                input_names=["image"],
+                output_names=["logits"],
+                dynamic_shapes=({0: "batch"},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise RunError(f"This network cannot be converted to ONNX: {str(root_cause(error))[:500]}") from error
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # each node carries a stack trace, with local paths
+    program.save(path)
+    return check_onnx(network, shape, path)
+
+
+def check_onnx(network: nn.Module, shape: Sequence[int], path: Path) -> float:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    generator, differences = torch.Generator().manual_seed(0), []
+    for batch in CHECKED_BATCHES:
+        images = torch.randn(batch, *shape, generator=generator)
+        with torch.no_grad():
+            expected = network(images).numpy()
+        differences.append(np.abs(session.run(None, {"image": images.numpy()})[0] - expected).max())
+    worst = float(np.max(differences))
+    if not worst <= TOLERANCE:
+        raise RunError(f"ONNX Runtime differs from PyTorch by {worst:.2g}, past {TOLERANCE}. Nothing was exported.")
+    return worst

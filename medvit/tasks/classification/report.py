@@ -1,0 +1,29 @@
+"""What the report of a classification shows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from medvit.metrics.classification import from_rows
+from medvit.metrics.intervals import Row
+from medvit.reports import plots
+from medvit.reports.page import LISTED, SHOWN, ViewOf, picture
+
+
+def report_content(summary: Mapping[str, Any], rows: Sequence[Row], view_of: ViewOf) -> dict[str, Any]:
+    truth, probabilities, names = from_rows(rows)
+    confidence = probabilities.max(1)
+    wrong = sorted(np.flatnonzero(probabilities.argmax(1) != truth).tolist(), key=lambda i: -confidence[i])
+    mistakes = [{**rows[i], "confidence": confidence[i]} for i in wrong[:LISTED]]
+    return {
+        "figures": {
+            "ROC curve": plots.roc_figure(truth, probabilities, names),
+            "Precision-recall curve": plots.precision_recall_figure(truth, probabilities, names),
+            "Calibration curve": plots.calibration_figure(truth, probabilities, names),
+            "Confusion matrix": plots.confusion_figure(summary["confusion_matrix"], names),
+        },
+        "wrong": len(wrong),
+        "mistakes": mistakes,
+        "gallery": [entry | {"figure": picture(entry["case"], view_of, [])} for entry in mistakes[: 2 * SHOWN]],
+    }

@@ -1,0 +1,85 @@
+"""The classification task."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+
+from medvit.data.case import CELLS, Case, Columns, Manifest
+from medvit.data.manifests import read_manifest
+from medvit.data.plan import Plan
+from medvit.data.planner import Wishes
+from medvit.data.splits import by_class
+from medvit.data.survey import Facts
+from medvit.metrics import classification
+from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
+from medvit.metrics.headlines import Headline
+from medvit.tasks.classification.labels import class_order, continuous_labels
+from medvit.tasks.classification.report import report_content
+from medvit.tasks.options import OR_NULL, NonNegative, Options, Share, Text
+from medvit.tasks.task import Results, Rows, Summary, Task, find_task, register_task
+from medvit.tasks.whole_scan.task import WholeScanTask
+
+
+class ClassificationOptions(Options, frozen=True):
+    positive_class: Annotated[Text | None, OR_NULL] = None
+    balance_classes: bool | None = None
+    label_smoothing: Share | None = None
+    mixup: NonNegative | None = None
+
+
+@register_task
+class Classification(WholeScanTask[ClassificationOptions]):
+    name, prefix = "classification", classification.PROBABILITY
+    headline = Headline("auc", "AUC", classification.headline, "label")
+    options_type, curves = ClassificationOptions, classification.SCORES
+    output_format = ("probabilities", "classification")
+
+    @classmethod
+    def variant(cls, columns: Sequence[str]) -> type[Task]:
+        return find_task("multilabel") if len(columns) > 1 else cls
+
+    def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
+        return read_manifest(source, CELLS, None, columns)
+
+    def strata(self, cases: Sequence[Case], most: int) -> list[str]:
+        return by_class(cases, most)
+
+    def doubts(self, manifest: Manifest) -> list[str]:
+        return continuous_labels(manifest)
+
+    def describe_labels(self, manifest: Manifest, facts: Sequence[Facts]) -> Iterator[str]:
+        yield "Classes"
+        for name, count in sorted(Counter(map(self.caption, manifest.cases)).items()):
+            yield f"  {name}: {count} cases ({count / len(manifest.cases):.0%})"
+
+    def caption(self, case: Case) -> str:
+        return str(case.class_name)
+
+    def plan_outputs(self, manifest: Manifest, training: Sequence[Case], wishes: Wishes) -> dict[str, Any]:
+        positive = self.options.positive_class or wishes.positive_class
+        return {"classes": class_order(manifest, [case.class_name for case in training], positive)}
+
+    def groupings(self, training: Sequence[Case]) -> Iterator[dict[str, str]]:
+        yield {case.id: str(case.class_name) for case in training}
+
+    def labelled_as(self, plan: Plan) -> dict[str, Any]:
+        return {"positive_class": plan.classes[1] if len(plan.classes) == 2 else None}
+
+    def answer_cells(self, plan: Plan, answers: np.ndarray) -> dict[str, Any]:
+        return {"prediction": plan.classes[answers.argmax()], **super().answer_cells(plan, answers)}
+
+    def score(self, results: Results) -> tuple[Rows, Summary]:
+        ids, truth = [case.id for case in results.cases], [str(case.class_name) for case in results.cases]
+        rows = results.with_columns(classification.case_rows(ids, self.written(results), results.plan.classes, truth))
+        summary = classification.summarize(rows)
+        unlearnt = [name for name, scores in summary["classes"].items() if scores["sensitivity"] == 0]
+        return rows, {**summary, "unlearnt_classes": unlearnt}
+
+    def cautions(self, summary: Mapping[str, Any], training: Mapping[str, Any] | None) -> list[str]:
+        unlearnt = unlearnt_warnings(summary.get("unlearnt_classes", ()), "no case recognised", training)
+        return unlearnt + scarce_warnings({name: scores["cases"] for name, scores in summary["classes"].items()})
+
+    report = staticmethod(report_content)

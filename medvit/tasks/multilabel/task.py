@@ -1,0 +1,85 @@
+"""The task that `classification` becomes with a list of label columns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medvit.data.case import Case, Columns, Manifest
+from medvit.data.listing import cell_text
+from medvit.data.plan import Plan, Target
+from medvit.data.survey import Facts
+from medvit.errors import MedvitError
+from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
+from medvit.metrics.classification import PROBABILITY
+from medvit.metrics.headlines import Headline
+from medvit.tasks.multilabel.report import report_content
+from medvit.tasks.multilabel.scores import ANSWERS, auc_statistic, summarize_columns
+from medvit.tasks.options import Options
+from medvit.tasks.task import Rows, Summary, register_task
+from medvit.tasks.whole_scan.columns import TRUE, ColumnTask
+
+WORDS = {
+    **dict.fromkeys(("1", "yes", "y", "true", "t", "positive", "pos", "present", "x", "+", "✓", "✔"), 1.0),
+    **dict.fromkeys(("0", "no", "n", "false", "f", "negative", "neg", "absent"), 0.0),
+    # As spreadsheets write them in other languages.
+    **dict.fromkeys(("ja", "wahr", "oui", "vrai", "si", "sí", "sì", "verdadero", "vero", "sim"), 1.0),
+    **dict.fromkeys(("nein", "falsch", "non", "faux", "falso", "nee", "não"), 0.0),
+}
+
+
+@register_task
+class MultiLabel(ColumnTask[Options]):
+    name, prefix = "classification", PROBABILITY
+    headline = Headline("auc", "mean AUC", auc_statistic, TRUE)
+    output_format = ("probabilities", "classification")
+
+    @classmethod
+    def bundle(cls) -> str:
+        return "multilabel"
+
+    def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
+        if len(columns.labels) < 2:
+            raise MedvitError(
+                "label_column needs a list of columns, such as [a,b,c]. For one, use bundles/classification."
+            )
+        return super().read(source, columns, plan)
+
+    def parse(self, cells: Sequence[str]) -> list[float | str]:
+        values = [WORDS.get(cell_text(cell).casefold().rstrip(".")) for cell in cells]
+        numeric = (
+            len({cell for cell, value in zip(cells, values, strict=True) if value is None and cell[0].isdigit()}) > 1
+        )
+        fix = "For numbers, set task: regression" if numeric else "Write yes or no, 1 or 0, or leave the cell empty"
+        return [f"is neither yes nor no. {fix}" if value is None else value for value in values]
+
+    def strata(self, cases: Sequence[Case], most: int) -> list[str]:
+        """Each case's rarest yes. Where there is no room for them all, the commonest share one stratum."""
+        positive = np.array([case.targets for case in cases]) == 1
+        rarest = np.argsort(positive.sum(0), kind="stable")[: most - 1]
+        return [str(next((column for column in rarest if row[column]), "others")) for row in positive]
+
+    def describe_labels(self, manifest: Manifest, facts: Sequence[Facts]) -> Iterator[str]:
+        yield "Columns"
+        for name, column in zip(
+            manifest.label_names.values(), np.transpose([c.targets for c in manifest.cases]), strict=True
+        ):
+            yield f"  {name}: {(column == 1).sum()} yes, {(column == 0).sum()} no, {np.isnan(column).sum()} empty"
+
+    def plan_targets(self, names: Sequence[str], values: np.ndarray) -> dict[str, Any]:
+        return {"targets": [Target(name=name, std=1.0) for name in names], "activation": "sigmoid"}
+
+    def summarize(self, rows: Rows, plan: Plan) -> Summary:
+        return summarize_columns(rows)
+
+    def cautions(self, summary: Mapping[str, Any], training: Mapping[str, Any] | None) -> list[str]:
+        counts = {f"{name}: {answer}": its[answer] for name, its in summary["columns"].items() for answer in ANSWERS}
+        return unlearnt_warnings(summary["unlearnt_classes"], "an AUC of 0.5 or less", training) + scarce_warnings(
+            counts
+        )
+
+    def final_curves(self, summary: Mapping[str, Any]) -> dict[str, float | None]:
+        return {"auc": summary["auc"]} | {f"auc/{name}": scores["auc"] for name, scores in summary["columns"].items()}
+
+    report = staticmethod(report_content)

@@ -1,0 +1,5 @@
+"""A number for each scan, or several."""
+
+from medvit.tasks.regression.task import Regression
+
+__all__ = ["Regression"]

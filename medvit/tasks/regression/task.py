@@ -1,0 +1,103 @@
+"""The regression task."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from medvit.data.case import Case, Manifest
+from medvit.data.plan import Plan, Target
+from medvit.data.survey import Facts
+from medvit.errors import abridge
+from medvit.metrics.cautions import unlearnt_warnings
+from medvit.metrics.headlines import Headline
+from medvit.reports.markdown import escape
+from medvit.tasks.options import Options
+from medvit.tasks.regression.numbers import parse_numbers
+from medvit.tasks.regression.report import report_content
+from medvit.tasks.regression.scores import ERRORS, PREDICTED, mae_statistic, summarize_errors
+from medvit.tasks.task import Focus, Rows, Summary, register_task
+from medvit.tasks.whole_scan.columns import TRUE, ColumnTask
+
+MAX_STRATA = 10
+MAX_HELD = 1.5  # of the 95th percentile of the scans' sizes
+
+
+@register_task
+class Regression(ColumnTask[Options]):
+    name = head = "regression"
+    prefix, curves = PREDICTED, tuple(ERRORS)
+    headline = Headline("mae", "mean absolute error", mae_statistic, TRUE, lower_is_better=True, span=math.inf)
+    output_format = ("tuples", "regression")
+    parse = staticmethod(parse_numbers)
+
+    def strata(self, cases: Sequence[Case], most: int) -> list[str]:
+        """Quantiles of the first column. Its empty cells are one more."""
+        values = np.array([case.targets[0] for case in cases])
+        known = values[np.isfinite(values)]
+        count = min(most - (len(known) < len(values)), MAX_STRATA)
+        if count < 1 or not len(known):
+            return [""] * len(cases)
+        edges = np.quantile(known, np.arange(1, count) / count)
+        return ["empty" if math.isnan(value) else str(np.searchsorted(edges, value)) for value in values]
+
+    def check(self, manifest: Manifest, facts: Mapping[str, Facts], plan: Plan | None) -> tuple[list[str], list[str]]:
+        return [], list(_far_values(manifest))
+
+    def describe_labels(self, manifest: Manifest, facts: Sequence[Facts]) -> Iterator[str]:
+        yield "Targets"
+        for name, column in zip(
+            manifest.label_names.values(), np.transpose([c.targets for c in manifest.cases]), strict=True
+        ):
+            known = column[np.isfinite(column)]
+            spread = f"mean {known.mean():.4g}, from {known.min():.4g} to {known.max():.4g}, " if len(known) else ""
+            yield f"  {name}: {spread}in {len(known)} cases, {len(column) - len(known)} empty"
+
+    def held_extent(self, extents: np.ndarray) -> np.ndarray:
+        """All but far outliers, since shrinking a scan would change a target that is a size."""
+        return np.minimum(extents.max(0), MAX_HELD * super().held_extent(extents))
+
+    def plan_targets(self, names: Sequence[str], values: np.ndarray) -> dict[str, Any]:
+        scales = zip(names, np.nanmean(values, 0), np.nanstd(values, 0), strict=True)
+        return {"targets": [Target(name=name, mean=mean, std=std) for name, mean, std in scales], "activation": "none"}
+
+    def summarize(self, rows: Rows, plan: Plan) -> Summary:
+        return summarize_errors(rows, [target.mean for target in plan.targets])
+
+    def cautions(self, summary: Mapping[str, Any], training: Mapping[str, Any] | None) -> list[str]:
+        unlearnt = unlearnt_warnings(summary["unlearnt_classes"], "answering the mean does as well", training)
+        return unlearnt + super().cautions(summary, training)
+
+    report = staticmethod(report_content)
+
+    def describe_output(self, plan: Plan) -> str:
+        return f"A number, in the training table's units, for each of: {', '.join(map(escape, plan.outputs))}"
+
+    def describe_logits(self, plan: Plan) -> str:
+        each = [f"{escape(t.name)} = {t.mean:.8g} + {t.std:.8g} × output {i}" for i, t in enumerate(plan.targets)]
+        return f"The outputs are standardised: {'; '.join(each)}."
+
+    def focus(self, plan: Plan, scan: Mapping[str, Any], logits: Iterator[Tensor], output: int | None) -> Focus:
+        return super().focus(plan, scan, logits, output or 0)
+
+
+def _far_values(manifest: Manifest) -> Iterator[str]:
+    """Values beyond a gap that is much wider than all the rest, such as 999 or -99 for one that is missing."""
+    for name, column in zip(
+        manifest.label_names.values(), np.transpose([c.targets for c in manifest.cases]), strict=False
+    ):
+        values = np.unique(column[np.isfinite(column)])
+        if len(values) < 8:
+            continue
+        at = int(np.diff(values).argmax())
+        far, rest = sorted((values[: at + 1], values[at + 1 :]), key=len)
+        if len(far) <= 0.2 * len(values) and values[at + 1] - values[at] > (
+            1.5 if far[0] < 0 <= rest[0] else 4
+        ) * np.ptp(rest):
+            cases = [case.id for case, value in zip(manifest.cases, column, strict=True) if value in far]
+            yield (
+                f"{name} is {abridge([f'{value:g}' for value in far])} for {abridge(cases)}, and {rest[0]:g} to "
+                f"{rest[-1]:g} for all others. If that stands for a missing value, leave the cell empty."
+            )

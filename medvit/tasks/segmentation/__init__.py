@@ -1,0 +1,5 @@
+"""A class for each voxel."""
+
+from medvit.tasks.segmentation.task import Segmentation
+
+__all__ = ["Segmentation"]

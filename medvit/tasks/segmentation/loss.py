@@ -1,0 +1,98 @@
+"""The segmentation loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from medvit.data.plan import Plan
+from medvit.engines.trainer import Loss
+from medvit.networks.segmenter import has_wide_head
+
+SMOOTH = 1e-5
+MAX_DENSE_CLASSES = 8
+CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # a CPU's chunk stays in its cache
+BALANCE_VOXELS = 20  # added to a class's size, so that a sliver at a patch's edge weighs little
+BALANCE_CLASSES = 5  # the balanced term is a mean over the structures present, counting at least so many
+
+Sums = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
+
+
+class SegmentationLoss(Loss):
+    """Soft Dice over the foreground plus cross-entropy, or binary cross-entropy for regions.
+
+    It equals MONAI's DiceCELoss without the background, and also leaves out voxels labelled -1. Dice is taken per
+    sample, so that the loss does not depend on how a batch is divided between ranks or accumulation steps.
+
+    Args:
+        balance: the weight of a further cross-entropy in which each structure counts alike, whatever its size. Dice
+            has no gradient for a class that is never predicted, and this brings it back. It fades with `progress`.
+    """
+
+    def __init__(self, plan: Plan, dice_weight: float = 1.0, balance: float = 0.0) -> None:
+        super().__init__()
+        self.regions, self.dice_weight, self.balance = bool(plan.regions), dice_weight, balance
+        self.ignores = plan.ignore_label is not None
+        self.in_chunks = not self.regions and plan.num_classes > MAX_DENSE_CLASSES
+        self.membership: Tensor
+        self.register_buffer("membership", torch.tensor(plan.membership).T.float(), persistent=False)
+
+    def head_of(self, network: nn.Module) -> nn.Linear | None:
+        own = type(self) is SegmentationLoss  # a subclass may expect logits
+        return network.head if own and self.in_chunks and has_wide_head(network) else None
+
+    def forward(self, logits: Tensor, labels: Tensor, head: nn.Linear | None = None) -> Tensor:
+        """`logits` is (batch, channels, *size) and `labels` (batch, 1, *size) class indices.
+
+        A loss that works `in_chunks` also takes features and their `head`, and then no whole logits exist.
+        """
+        sums = self._sums_in_chunks(logits, labels, head) if self.in_chunks else self._sums(logits, labels)
+        entropy, overlap, predicted, true, surprise = sums
+        dice = (2 * overlap + SMOOTH) / (predicted + true + SMOOTH)
+        loss = entropy.mean() + self.dice_weight * (1 - dice.mean())
+        if surprise is None or not self.balance:
+            return loss
+        present = (true > 0).sum(1).clamp_min(min(true.shape[1], BALANCE_CLASSES))
+        balanced = (surprise / (true + BALANCE_VOXELS)).sum(1) / present
+        return loss + self.balance * (1 - self.progress) * balanced.mean()
+
+    def _sums(self, logits: Tensor, labels: Tensor) -> Sums:
+        """The cross-entropy. Then for each sample and structure: the overlap, both sizes, and its voxels' entropy."""
+        logits, labels = logits.flatten(2).contiguous(), labels.flatten(2)
+        known, surprise = labels.clamp_min(0), None
+        truth = self.membership[:, known[:, 0]].transpose(0, 1)
+        if self.regions:
+            predicted = logits.sigmoid()
+            entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(1, keepdim=True)
+        else:
+            log_probabilities = logits.log_softmax(1)
+            predicted, entropy = log_probabilities[:, 1:].exp(), -log_probabilities.gather(1, known)
+            surprise = (entropy * truth).sum(2) if self.balance else None
+        if self.ignores:
+            valid = labels >= 0
+            predicted = predicted * valid
+            entropy = (entropy * valid).sum(2) / valid.sum(2).clamp_min(1)
+        return entropy, (predicted * truth).sum(2), predicted.sum(2), truth.sum(2), surprise
+
+    def _sums_in_chunks(self, x: Tensor, labels: Tensor, head: nn.Linear | None) -> Sums:
+        """`_sums` without one-hot targets. Each chunk's probabilities are made again in the backward pass."""
+        classes = self.membership.shape[1]
+        voxels = CHUNK_LOGITS.get(x.device.type, CHUNK_LOGITS["cuda"]) // (len(x) * classes) + 1
+        chunks = zip(x.movedim(1, -1).flatten(1, -2).split(voxels, 1), labels.flatten(1).split(voxels, 1), strict=True)
+        sums = [
+            checkpoint(_chunk_sums, *chunk, head, use_reentrant=False, preserve_rng_state=False) for chunk in chunks
+        ]
+        overlap, predicted, true, surprise = torch.stack(sums).sum(0)
+        entropy = surprise.sum(1) / true.sum(1).clamp_min(1)
+        return entropy, overlap[:, 1:], predicted[:, 1:], true[:, 1:], surprise[:, 1:]
+
+
+def _chunk_sums(x: Tensor, labels: Tensor, head: nn.Linear | None) -> Tensor:
+    """From (batch, voxels, channels) to (4, batch, classes)."""
+    logits = x.float() if head is None else F.linear(x.float(), head.weight, head.bias)
+    log_probabilities, known, valid = logits.log_softmax(2), labels.clamp_min(0), (labels >= 0).float()
+    own = log_probabilities.gather(2, known[..., None])[..., 0]
+    predicted = (valid[:, None] @ log_probabilities.exp())[:, 0]
+    values = torch.stack([own.exp(), torch.ones_like(own), -own]) * valid
+    overlap, true, surprise = values.new_zeros(3, *predicted.shape).scatter_add(2, known.expand(3, -1, -1), values)
+    return torch.stack([overlap, predicted, true, surprise])

@@ -1,0 +1,103 @@
+"""From logits to a mask on the scan's own grid."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from medvit.data.masks import label_type
+from medvit.data.parts import label_parts
+from medvit.data.plan import Plan
+from medvit.io.orientation import from_ras
+from medvit.transforms.resample import ROWS, resize_stream
+
+
+def to_probabilities(logits: Tensor, plan: Plan) -> Tensor:
+    """Along the first axis."""
+    if plan.regions:
+        return logits.float().sigmoid()
+    # With the classes last in memory, a softmax along the first axis would begin by reordering them.
+    return (
+        logits.float().movedim(0, -1).softmax(-1).movedim(-1, 0) if logits.stride(0) == 1 else logits.float().softmax(0)
+    )
+
+
+def to_classes(probabilities: Tensor, plan: Plan) -> Tensor:
+    """(channels, x, y, z) to class indices. Regions are painted over one another, the outermost first."""
+    if not plan.regions:
+        return probabilities.max(0).indices
+    if not plan.paints_regions:
+        # The class whose regions are the likeliest, of those that the masks can hold.
+        members = torch.tensor(plan.membership, dtype=probabilities.dtype, device=probabilities.device)
+        return torch.einsum("cr,r...->c...", members, probabilities.logit(1e-6)).max(0).indices
+    classes = torch.zeros_like(probabilities[0], dtype=torch.long)
+    for index, region in zip(plan.region_classes, probabilities, strict=True):
+        classes.masked_fill_(region > 0.5, index)
+    return classes
+
+
+def describe_removed(case: str, removed_ml: Mapping[str, float]) -> str:
+    amounts = ", ".join(f"{ml:.3g} ml of {name}" for name, ml in removed_ml.items())
+    return f"{case}: largest_component removed {amounts}."
+
+
+def keep_largest(mask: np.ndarray, values: Iterable[int]) -> np.ndarray:
+    """The mask with only the largest connected part of each of `values`. Parts that touch at a corner are one."""
+    mask = mask.copy()
+    for value in values:
+        for box in ndimage.find_objects((mask == value).view(np.uint8)):
+            parts, sizes = label_parts(mask[box] == value)
+            if len(sizes) > 1:
+                largest = sizes.argmax() + 1
+                mask[box][(parts > 0) & (parts != largest)] = 0
+    return mask
+
+
+class RestoreMask:
+    """Turns `pred`, logits on the network's grid, into a mask of the user's values on the file's own grid.
+
+    Probabilities are resampled before the decision, a few planes at a time. `pred` may be an iterable of slabs
+    along x, so that all the logits of a large scan never exist at once.
+
+    Args:
+        largest_component: mask values of which only the largest connected part is kept. `findings` says how many
+            ml that took from each class.
+        probabilities: also return `probabilities`, (channels, x, y, z).
+    """
+
+    def __init__(self, plan: Plan, largest_component: Sequence[int] = (), probabilities: bool = False) -> None:
+        self.plan, self.largest_component, self.probabilities = plan, largest_component, probabilities
+        self.values: np.ndarray = np.array(
+            plan.label_values, label_type(min(plan.label_values), max(plan.label_values))
+        )
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        geometry, slabs = data["geometry"], [data["pred"]] if isinstance(data["pred"], Tensor) else data["pred"]
+        mask, body = np.zeros(geometry.shape, self.values.dtype), geometry.kept
+        kept = np.zeros((self.plan.num_classes, *geometry.shape), np.float32) if self.probabilities else None
+        if kept is not None and not self.plan.regions:
+            kept[0] = 1
+        pieces = (piece for slab in slabs for piece in slab.split(ROWS, dim=1))
+        # The strongest logit is the most probable class, unless probabilities are blended first.
+        if kept is not None or self.plan.regions or data["image"].shape[-3:] != geometry.kept_shape:
+            pieces = (to_probabilities(piece, self.plan) for piece in pieces)
+        row = 0
+        for piece in resize_stream(pieces, data["image"].shape[-3], geometry.kept_shape):
+            rows = slice(row, row := row + piece.shape[1])
+            mask[body][rows] = self.values[to_classes(piece, self.plan).cpu().numpy()]
+            if kept is not None:
+                kept[:, *body][:, rows] = piece.cpu().numpy()
+        removed_ml = {}
+        if self.largest_component:
+            whole, mask = mask, keep_largest(mask, self.largest_component)
+            voxel_ml = abs(np.linalg.det(geometry.affine[:3, :3])) / 1000
+            names = dict(zip(self.plan.label_values, self.plan.classes, strict=True))
+            values, counts = np.unique(whole[whole != mask], return_counts=True)
+            removed_ml = {names[value]: float(count * voxel_ml) for value, count in zip(values, counts, strict=True)}
+        result = {**data, "findings": removed_ml, "pred": from_ras(mask[None], geometry.affine)[0]}
+        if removed_ml and "case" in data:
+            result["warnings"] = [*data.get("warnings", ()), describe_removed(data["case"].id, removed_ml)]
+        return result if kept is None else {**result, "probabilities": from_ras(kept, geometry.affine)}

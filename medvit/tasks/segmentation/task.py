@@ -1,0 +1,181 @@
+"""The segmentation task."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import BeforeValidator, Field, field_validator
+from torch import Tensor, nn
+
+from medvit.data.case import MASKS, Case, Columns, Manifest, Split
+from medvit.data.manifests import read_manifest
+from medvit.data.plan import Plan
+from medvit.data.planner import Wishes, assemble_plan, kept_extent
+from medvit.data.survey import Facts
+from medvit.engines.inferers import WindowInferer
+from medvit.errors import check_choice
+from medvit.metrics import segmentation
+from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
+from medvit.metrics.headlines import Headline
+from medvit.reports.markdown import escape
+from medvit.reports.slices import View
+from medvit.reports.views import view_of
+from medvit.tasks.options import (
+    AUTO,
+    NUMBER,
+    OR_AUTO,
+    OR_NULL,
+    NonNegative,
+    Options,
+    Positive,
+    Share,
+    Text,
+    as_list,
+    as_word,
+)
+from medvit.tasks.segmentation.checks import (
+    other_names,
+    outside_the_body,
+    undeclared_labels,
+    unmixed_labels,
+    unpaintable_regions,
+)
+from medvit.tasks.segmentation.planning import plan_segmentation
+from medvit.tasks.segmentation.report import report_content
+from medvit.tasks.segmentation.scores import MIN_DICE, mask_path, score_masks
+from medvit.tasks.segmentation.validation import DiceScorer
+from medvit.tasks.task import Focus, Results, Rows, Summary, Task, register_task
+from medvit.transforms.resample import pad
+
+FEWEST_MASKS = 5
+
+
+class SegmentationOptions(Options, frozen=True):
+    ignore_label: Annotated[Annotated[int, NUMBER] | None, OR_NULL] = None
+    regions: dict[Text, Annotated[list[int], BeforeValidator(as_list)]] | None = None
+    crop: Annotated[bool, OR_AUTO] = False
+    foreground_share: Annotated[NonNegative, Field(le=1)] | None = None
+    overlap: Share | None = None
+    surface_tolerance_mm: Positive | None = None
+    largest_component: Any = False
+    save_probabilities: bool | None = None
+
+    @field_validator("largest_component")
+    @classmethod
+    def _check_filter(cls, value: Any) -> Any:
+        """Training may choose the mask values, and prediction is given them."""
+        if cls.stage != "train":
+            if not all(re.fullmatch(r"-?\d+(\.0)?", str(each)) for each in as_list(value)):
+                raise ValueError("Give a list of mask values")
+            return [int(float(each)) for each in as_list(value)]
+        if as_word(value) not in (AUTO, False, "false"):
+            raise ValueError("Give auto or false")
+        return AUTO if as_word(value) == AUTO else False
+
+
+@register_task
+class Segmentation(Task[SegmentationOptions]):
+    name = head = "segmentation"
+    headline = Headline("mean_dice", "mean Dice", segmentation.headline, "truth_ml")
+    options_type = SegmentationOptions
+    fewest_steps, trains_on_patches, output_format = 50, True, ("image", "segmentation")
+
+    def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
+        manifest = read_manifest(source, MASKS, (plan and plan.named_values) or None, columns)
+        if self.options.ignore_label is not None:
+            manifest = replace(manifest, ignore_label=self.options.ignore_label)
+        if self.options.regions:
+            regions = {name: tuple(values) for name, values in self.options.regions.items()}
+            manifest = replace(manifest, regions=regions, region_values=())
+        return manifest
+
+    def check(self, manifest: Manifest, facts: Mapping[str, Facts], plan: Plan | None) -> tuple[list[str], list[str]]:
+        return ([], []) if plan else (undeclared_labels(manifest, facts), unmixed_labels(manifest, facts))
+
+    def describe_labels(self, manifest: Manifest, facts: Sequence[Facts]) -> Iterator[str]:
+        yield "Classes"
+        total = sum(sum(case.voxels.values()) for case in facts)
+        for value in sorted({value for case in facts for value in case.voxels}):
+            counts = [case.voxels[value] for case in facts if case.voxels.get(value)]
+            name = "ignored" if value == manifest.ignore_label else manifest.label_names.get(value, "")
+            yield f"  {f'{value} {name}'.strip()}: in {len(counts)} cases, {sum(counts) / total:.2%} of all voxels"
+
+    def plan(self, manifest: Manifest, split: Split, facts: Mapping[str, Facts], wishes: Wishes) -> Plan:
+        cases, crop = [facts[name] for name in split.train], None if self.options.crop == AUTO else self.options.crop
+        own = plan_segmentation(manifest, cases, facts, wishes, crop)
+        return assemble_plan(manifest, cases, wishes, task=self.name, **own)
+
+    def planned(self, plan: Plan) -> dict[str, Any]:
+        return {"crop": plan.crop}
+
+    def labelled_as(self, plan: Plan) -> dict[str, Any]:
+        return {"ignore_label": plan.ignore_label, "regions": plan.regions}
+
+    def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
+        return unpaintable_regions(plan) + (outside_the_body(facts) if plan.crop else [])
+
+    def batch_size(self, voxels: int, on_gpu: bool) -> int:
+        return min(max(2**19 // voxels, 2), 8) if on_gpu else 2
+
+    def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
+        windows = WindowInferer(
+            plan, plan.roi_size, stretch=inferer.get("stretch", 0) if isinstance(inferer, dict) else 0
+        )
+        voxels = 0.0
+        for shape in (kept_extent(case, plan.crop) / plan.spacing for case in cases):
+            window = np.array(windows.window_for(shape.tolist(), network))
+            counts = 1 + np.ceil(np.maximum(shape - window, 0) / (window * (1 - (self.options.overlap or 0))))
+            voxels += (counts * window).prod()
+        return voxels
+
+    def check_prediction(self, plan: Plan) -> None:
+        for value in self.options.largest_component or ():
+            check_choice("largest_component", str(value), map(str, plan.label_values[1:]))
+
+    def label_notes(self, manifest: Manifest, plan: Plan) -> list[str]:
+        return other_names(manifest, plan)
+
+    def score(self, results: Results) -> tuple[Rows, Summary]:
+        return score_masks(results, self.options.surface_tolerance_mm or 1.0, self.options.largest_component == AUTO)
+
+    def cautions(self, summary: Mapping[str, Any], training: Mapping[str, Any] | None) -> list[str]:
+        remedies = ", and leave roi_size and patch_stages at auto", ", or set a finer spacing if it is thin"
+        unlearnt = unlearnt_warnings(summary.get("unlearnt_classes", ()), f"Dice below {MIN_DICE}", training, *remedies)
+        counts = {name: scores["scored_cases"] for name, scores in summary["classes"].items()}
+        return unlearnt + scarce_warnings(counts, FEWEST_MASKS)
+
+    def final_curves(self, summary: Mapping[str, Any]) -> dict[str, float | None]:
+        each = {f"dice/{name}": scores["dice"] for name, scores in summary["classes"].items()}
+        return each | super().final_curves(summary)
+
+    def fold_settings(self) -> dict[str, Any]:
+        return {"largest_component": False}
+
+    def view(self, results: Results, case: Case) -> View:
+        return view_of(case, results.plan, results.label_grid, mask_path(results, case))
+
+    report = staticmethod(report_content)
+
+    def describe_output(self, plan: Plan) -> str:
+        named = [f"{escape(name)} = {', '.join(map(str, values))}" for name, values in plan.structures.items()]
+        return f"A mask on the scan's own grid: {'; '.join(named)}"
+
+    def focus(self, plan: Plan, scan: Mapping[str, Any], logits: Iterator[Tensor], output: int | None) -> Focus:
+        """The window around what is found of the class, by default the largest."""
+        found, members = torch.cat(list(map(DiceScorer(plan).decide, logits))).int(), torch.tensor(plan.membership)
+        if output is None:
+            sizes = (torch.bincount(found.flatten(), minlength=len(members))[:, None] * members).sum(0)
+            output = int(sizes.argmax()) + (not plan.regions)
+        where = (members[:, output][found] if plan.regions else found == output).nonzero()
+        shape, roi = np.array(scan["image"].shape[1:]), np.array(plan.roi_size)
+        centre = where.median(0).values.numpy() if len(where) else shape // 2
+        start = np.where(shape < roi, (shape - roi) // 2, np.clip(centre - roi // 2, 0, np.maximum(shape - roi, 0)))
+        # Negative padding crops.
+        pads = [int(side) for pair in zip(-start[::-1], (start + roi - shape)[::-1], strict=True) for side in pair]
+        window, back = pad(scan["image"], pads, plan.crop), [-side for side in pads]
+        return Focus(output, window, lambda heat: scan["geometry"].restore(F.pad(heat, back)))

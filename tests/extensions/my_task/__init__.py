@@ -1,0 +1,47 @@
+"""A user's own task: whether a column is above a limit, scored by the Brier score."""
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from medvit.data.plan import Target
+from medvit.metrics.headlines import Headline
+from medvit.metrics.intervals import units_of
+from medvit.tasks import Options, register_task
+from medvit.tasks.whole_scan import ColumnScorer, ColumnTask
+from medvit.tasks.whole_scan.columns import TRUE, read_columns
+
+
+def brier(rows):
+    rows = sorted(rows, key=lambda row: row["case"])
+    _, truth, answers = read_columns(rows, "prob_")
+    return lambda weights: float(np.average(np.square(answers - truth).mean(1), weights=weights)), units_of(rows)
+
+
+class Limit(Options, frozen=True):
+    limit: PositiveFloat = 1.0
+
+
+@register_task
+class Above(ColumnTask[Limit]):
+    name, prefix, options_type = "above", "prob_", Limit
+    headline = Headline("brier", "Brier score", brier, TRUE, lower_is_better=True)
+
+    def parse(self, cells):
+        return [float(float(cell) > self.options.limit) for cell in cells]
+
+    def plan_targets(self, names, values):
+        return {"targets": [Target(name=name) for name in names], "activation": "sigmoid"}
+
+    def summarize(self, rows, plan):
+        return {
+            "brier": brier(rows)[0](np.ones(len(rows))),
+            "columns": {name: {} for name in plan.outputs},
+            "notes": [],
+        }
+
+
+class BrierScorer(ColumnScorer):
+    name, lower_is_better = "brier", True
+
+    def summarize(self, results):
+        return {"brier": float(np.mean([np.square(answers - truth) for truth, answers in results]))}
