@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LOWEST ?= .venv-lowest
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint bench bundles
+.PHONY: install demo test lint bench bundles gpu-check wheels test-lowest
 
 install: $(INSTALLED)
 
@@ -36,3 +37,19 @@ bundles: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(DATA)
+
+# On a machine without a network, set PY to the Python that has torch and the wheels.
+PY ?= $(BIN)/python
+gpu-check: $(if $(filter file,$(origin PY)),$(INSTALLED))
+	$(PY) -m benchmarks.gpu_check $(DATA) $(FLAGS)
+
+# All that gpu-check needs but torch, which such a machine has in a build of its own.
+wheels: $(INSTALLED)
+	$(BIN)/pip freeze --exclude-editable | grep -viE '^(torch[= ]|triton|nvidia|cuda|playwright|mypy|ruff|transformers|uv=)' > .venv/offline.txt
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir wheels --requirement .venv/offline.txt
+
+test-lowest: $(INSTALLED)
+	$(BIN)/pip install --quiet uv
+	test -d $(LOWEST) || $(BIN)/uv venv --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[fast,onnx,test]'
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q -rfEs

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from benchmarks import timing
 from medvit.atomic import write_json
 
 ROOT = Path(__file__).parents[1]
+SIMULATED = torch.cuda.is_available() and torch.version.cuda is None
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPENKBP, HIPPOCAMPUS, IXI, VESSEL = "openkbp", "Task04_Hippocampus", "ixi", "medmnist/vesselmnist3d.npz"
 BACKBONES = ("iformer", "vit")
@@ -49,6 +50,10 @@ CONTENDERS = {
 }
 
 
+AGE = "--task regression --label_column age --max_minutes 5"
+AGE_MODELS = {"defaults": "", "vit": " --model vit_tiny", "cnn": " benchmarks/small_cnn.yaml"}
+
+
 @dataclass(frozen=True)
 class Trial:
     """`command` is `train` or `cv`. With `test`, the score is that of the data set's test split."""
@@ -61,6 +66,8 @@ class Trial:
 
 
 def trials() -> Iterator[Trial]:
+    for name, data in {"hippocampus": HIPPOCAMPUS, "openkbp": OPENKBP, "phantoms": "data_samples"}.items():
+        yield Trial(f"gpu_check/{name}", data, "")
     for minutes in (1, 5, 15):
         yield Trial(f"openkbp/defaults/{minutes:02d}", OPENKBP, f"--max_minutes {minutes}")
     yield Trial("openkbp/vit", OPENKBP, "--max_minutes 5 --model vit_tiny")
@@ -73,6 +80,8 @@ def trials() -> Iterator[Trial]:
     yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")
     yield Trial("ixi/defaults", IXI, "--max_minutes 0.4", "cv")
     yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
+    for (name, model), fold in itertools.product(AGE_MODELS.items(), range(5)):
+        yield Trial(f"age/{name}/{fold}", IXI, f"{AGE}{model} --fold {fold}")
     for model in BACKBONES:
         yield Trial(f"ixi/{model}", IXI, f"ixi_{model}", "cv")
         for seed in SEEDS:
@@ -82,7 +91,9 @@ def trials() -> Iterator[Trial]:
 def medvit(*arguments: object) -> dict[str, float]:
     """Run a command to its end, and return what it cost."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "medvit", *map(str, arguments)], cwd=ROOT)
+    process = subprocess.Popen(
+        [sys.executable, "-m", *["tests.pretend_cuda"] * SIMULATED, "medvit", *map(str, arguments)], cwd=ROOT
+    )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -102,14 +113,18 @@ def run(trial: Trial, data: Path, runs: Path) -> dict[str, Any]:
             medvit("evaluate", folder, *where, "--output_dir", folder / "test")
     validation = json.loads((folder / "eval" / "summary.json").read_text())
     scored = json.loads((folder / "test" / "summary.json").read_text()) if trial.test else validation
-    key = "mean_dice" if scored["task"] == "segmentation" else "auc"
+    key = next(key for key in ("mean_dice", "auc", "mae") if key in scored)
     return {
         "command": f"medvit {trial.command} {trial.arguments}",
         "score": scored[key],
         "interval": scored[f"{key}_interval"],
         "cases": scored["cases"],
         "split": "test" if trial.test else "validation",
-        **{name: validation[name] for name in ("folds", "mean_dice_unfiltered", "training") if name in validation},
+        **{
+            name: validation[name]
+            for name in ("folds", "mean_dice_unfiltered", "baseline_mae", "training")
+            if name in validation
+        },
         **({"classes": {name: each["dice"] for name, each in scored["classes"].items()}} if key == "mean_dice" else {}),
         **costs,
         "precision": json.loads((folder / "configs" / "settings.json").read_text())["precision"],
@@ -120,12 +135,14 @@ def run(trial: Trial, data: Path, runs: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of trial names, such as 'ixi/*'")
+    parser.add_argument("--only", nargs="+", default=["[!g]*"], help="patterns of trial names, such as 'ixi/*'")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / time.strftime("accuracy-%Y%m%d-%H%M%S"))
     parser.add_argument("--output", type=Path, default=timing.result_path("accuracy", timing.hardware(DEVICE)))
+    parser.add_argument("--minutes", type=float, default=2, help="for a trial that sets no budget")
     args = parser.parse_args()
     for trial in trials():
         if any(fnmatch.fnmatch(trial.name, pattern) for pattern in args.only):
+            trial = replace(trial, arguments=trial.arguments or f"--max_minutes {args.minutes}")
             result = run(trial, args.data.resolve(), args.runs.resolve())
             earlier = json.loads(args.output.read_text())["trials"] if args.output.exists() else {}
             write_json(args.output, {"trials": earlier | {trial.name: result}})

@@ -25,7 +25,7 @@ from medvit.bundle.workflows import open_training
 from medvit.data.parallel import count_cores
 from medvit.engines.runtime import keep_freed_memory
 from medvit.transforms import warp
-from medvit.transforms.augment import STRENGTHS
+from medvit.transforms.variation import STRENGTHS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES, SHAPE, CLASSES, ROI, BATCH = 6, (192, 192, 160), 3, (96, 96, 96), 2

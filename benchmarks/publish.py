@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.accuracy import AGE
 from benchmarks.timing import RESULTS, device_name
 from medvit.atomic import write_text
 from medvit.reports.plots import save_figure
@@ -70,6 +71,28 @@ def _seeds(prefix: str) -> Rows:
         yield *key, f"{seeds[0]['training']['parameters']:,}", steps, ", ".join(f"{s:.3f}" for s in scores), mean
 
 
+def _age() -> Rows:
+    yield (
+        "`medvit`",
+        "Device",
+        "Parameters",
+        "Steps",
+        "Mean absolute error, years",
+        "95% interval",
+        "Answering the mean",
+    )
+    for _, trial in trials("age/"):
+        run, interval = trial["training"], "{:.1f} to {:.1f}".format(*trial["interval"])
+        figures = (
+            f"{run['parameters']:,}",
+            run["steps"],
+            f"{trial['score']:.1f}",
+            interval,
+            f"{trial['baseline_mae']:.1f}",
+        )
+        yield _command(trial).replace(AGE, "…"), _device(trial), *figures
+
+
 def _step() -> Rows:
     yield "Device", "Training step", "Model", "ms (range)", "Time over ours", "Peak MB", "Share of peak"
     for report in results("step"):
@@ -116,9 +139,10 @@ def _scale() -> Rows:
 
 
 TABLES: dict[str, Callable[[], Rows]] = {
-    "scores": lambda: _scores("openkbp/", "hippocampus", "ixi/", "vessel/"),
+    "scores": lambda: _scores("openkbp/", "hippocampus", "ixi/", "vessel/", "gpu_check/"),
     "peers": lambda: _seeds("peers/"),
     "tuning": lambda: _seeds("tuning/"),
+    "age": _age,
     "step": _step,
     "classes": _classes,
     "contenders": _contenders,

@@ -19,7 +19,7 @@ from unittest import mock
 import monai
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import timing
@@ -28,7 +28,7 @@ from medvit.atomic import write_json
 from medvit.networks import create_model, ops
 from medvit.networks.presets import PRESETS
 
-SIZE = (96, 96, 96)
+SIZE = (int(os.environ.get("STEP_SIDE", "96")),) * 3  # a contender's own process reads it too
 CLASSES = 3
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -78,11 +78,7 @@ class Contender:
         return f"{self.model}, {self.depthwise} depthwise" if self.depthwise else self.model
 
 
-def channels_first_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
-    return ops.plain_depthwise_conv(ops.channels_last(ops.channels_first(x).contiguous()), weight)
-
-
-DEPTHWISE = {"folded": ops.folded_depthwise_conv, "channels-first": channels_first_depthwise_conv}
+DEPTHWISE = {"folded": ops.folded_depthwise_conv, "channels-first": ops.channels_first_depthwise_conv}
 
 
 @functools.cache
@@ -265,7 +261,7 @@ def compare(contenders: list[list[Contender]], repeats: int, peak_gflops: float)
     return rows
 
 
-def run(names: list[str], repeats: int, compiled: bool, output: Path) -> None:
+def run(names: list[str], repeats: int, compiled: bool, output: Path, inference: bool = True) -> None:
     dtype = torch.bfloat16 if CUDA else torch.float32
     peak = timing.matmul_peak_gflops(DEVICE, dtype)
     groups: dict[str, Any] = {name: {"task": GROUPS[name].task, "batch": GROUPS[name].batch} for name in names}
@@ -274,7 +270,7 @@ def run(names: list[str], repeats: int, compiled: bool, output: Path) -> None:
         "settings": {"size": SIZE, "classes": CLASSES, "dtype": str(dtype), "repeats": repeats},
         "groups": groups,
     }
-    passes = [("training", True, "eager"), ("inference", False, "eager")]
+    passes = [("training", True, "eager"), *[("inference", False, "eager")] * inference]
     if compiled:
         passes += [(f"training_{execution}", True, execution) for execution in ["cuda_graph"] * CUDA + ["compiled"]]
     for key, training, execution in passes:
@@ -292,6 +288,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7, help="timings of each contender")
     parser.add_argument("--only", choices=GROUPS, action="append", help="a group to run; may be repeated")
     parser.add_argument("--compiled", action="store_true", help="also train with CUDA graphs and torch.compile")
+    parser.add_argument("--training_only", action="store_true")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -300,7 +297,7 @@ def main() -> None:
     if CUDA:
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")
-    run(args.only or list(GROUPS), args.repeats, args.compiled, args.output)
+    run(args.only or list(GROUPS), args.repeats, args.compiled, args.output, not args.training_only)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,13 @@ def export(run: Place, output_dir: Place) -> Path:
     return export(Path(run), Path(output_dir))
 
 
+def doctor(output: Place = "medvit-doctor.json", device: str = "auto", minutes: float = 2.0) -> Path:
+    """Check the device against the CPU, and time it for training. Returns the report's file."""
+    from medvit.commands.doctor import doctor
+
+    return doctor(Path(output), device, minutes)
+
+
 def init(folder: Place) -> None:
     """Write the bundles and experiments into a folder, for editing."""
     from medvit.commands.init import copy_out

@@ -109,6 +109,16 @@ def export(run: Run, output_dir: Annotated[Path, typer.Option("--output_dir", he
 
 
 @app.command()
+def doctor(
+    output: Annotated[Path, typer.Option(help="The report to send in.")] = Path("medvit-doctor.json"),
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:1.")] = "auto",
+    minutes: Annotated[float, typer.Option(help="What is left of these goes to trying torch.compile.")] = 2.0,
+) -> None:
+    """Check this machine's device against the CPU, and time it for training."""
+    medvit.doctor(output, device, minutes)
+
+
+@app.command()
 def init(folder: Path) -> None:
     """Copy the bundles and experiments into a folder, for editing."""
     medvit.init(folder)

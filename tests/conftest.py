@@ -3,24 +3,39 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib.figure import Figure
+from monai.bundle import ComponentLocator
 
 import medvit
 from medvit import cli
+from medvit.networks.ops import DEPTHWISE_ROUTE
 from tests import synthetic
 from tests.engines import runs
+from tests.pretend_cuda import pretending
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+@pytest.fixture(autouse=True)
+def simulation(request):
+    """Without a GPU, tests marked `gpu` get a simulated one. What choosing a device sets does not outlast a test."""
+    marker = request.node.get_closest_marker("gpu")
+    simulated = marker is not None and not torch.cuda.is_available()
+    if simulated and marker.kwargs.get("real"):
+        pytest.skip("needs a real CUDA device")
+    before = torch.backends.cudnn.benchmark, torch.get_float32_matmul_precision()
+    with pretending() if simulated else nullcontext() as mode, patch.dict(DEPTHWISE_ROUTE):
+        yield mode
+    torch.backends.cudnn.benchmark = before[0]
+    torch.set_float32_matmul_precision(before[1])
 
 
 @pytest.fixture(scope="session")
@@ -110,3 +125,24 @@ def stock(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_data(tmp_path_factory):
     return runs.make_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    return synthetic.table_data(tmp_path_factory.mktemp("table"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def blank_pictures(request):
+    """Drawing takes longer than a tiny run. Figures are always built, and are drawn only for tests of reports."""
+    draws = "report" in request.path.name or request.path.parent.name == "reports"
+    with nullcontext() if draws else patch.object(Figure, "draw", lambda *_: None):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_component_table():
+    """Each of MONAI's parsers would search all its modules again."""
+    table = ComponentLocator()._find_classes_or_functions(ComponentLocator()._find_module_names())
+    with patch.object(ComponentLocator, "_find_classes_or_functions", lambda *_: table):
+        yield

@@ -13,23 +13,27 @@ from medvit.bundle.settings import TrainingSettings, task_for
 from medvit.console import times
 from medvit.data.plan import Plan
 from medvit.engines import growth
+from medvit.engines.profile import BUSY_VOXELS, load_profile
 from medvit.engines.runtime import blaming, choose_precision, explain_out_of_memory
 from medvit.engines.schedule import Stage
 from medvit.engines.speed import Speed, measure_speed, total_memory
 from medvit.engines.trainer import MEMORY_ADVICE
 from medvit.errors import MedvitError
-from medvit.io.configs import references
+from medvit.io.configs import look_up, references
 from medvit.io.documents import read_yaml
+from medvit.networks.backbone import BACKBONES
 from medvit.networks.factory import backbone_type, create_model, find_preset, size_multiple
 from medvit.networks.grids import Size, product
 from medvit.networks.presets import USUAL_MODEL
 from medvit.tasks.bundles import bundle_configs
 from medvit.tasks.options import AUTO
+from medvit.tasks.task import Sampling
 
 DEFAULT_EPOCHS = 100
 # Each model, and the most full-size steps of USUAL_MODEL that a budget holds where that one scores higher.
 QUICK_MODELS = {"iformer_nano": 35, "iformer_micro": growth.ENOUGH_STEPS}
 FEW_STEPS = 200
+SAMPLE_PATH = ("dataset", "dataloader", "augmentation", "inferer")  # in `train`, from the cache to the network
 MEMORY_SHARE = 0.5  # for what the backward pass keeps
 SCANS_PER_BUDGET = 100  # training should see as many voxels as this many scans hold
 MIN_SCAN_VOXELS = 128**3  # smaller scans keep their spacing on any budget
@@ -49,6 +53,7 @@ class Budget:
     reasons: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     speed: Speed | None = None
+    sample_size: Size = ()
 
 
 def plan_run(request: Request[TrainingSettings], processes: int = 1) -> tuple[Findings, Budget | None]:
@@ -104,7 +109,11 @@ class _Planner:
         self.request, self.asked, self.plan = request, request.settings, findings.plan
         self.speeds, self.seconds = dict(speeds or {}), 60 * (self.asked.max_minutes or math.inf)
         self.task, self.on_gpu = task_for(self.asked), request.device.type == "cuda"
-        self.batch_size = self._asked("batch_size", self.task.batch_size(math.prod(self.plan.roi_size), self.on_gpu))
+        self.profile = load_profile(request.device)
+        busy = (self.profile.busy_voxels if self.profile else BUSY_VOXELS) * self.on_gpu
+        self.sampling = self._sampling(len(findings.split.train))
+        self.size = self.sampling.size
+        self.batch_size = self._asked("batch_size", self.task.batch_size(math.prod(self.size), busy))
         self.max_epochs = self._asked("max_epochs", None if self.asked.max_minutes else DEFAULT_EPOCHS)
         samples = self.batch_size * self.asked.accumulation_steps * processes
         per_epoch = min(max(math.ceil(len(findings.split.train) / samples), self.task.fewest_steps), 250)
@@ -115,10 +124,25 @@ class _Planner:
     def _asked(self, key: str, automatic: Any) -> Any:
         return automatic if getattr(self.asked, key) == AUTO else getattr(self.asked, key)
 
+    def _sampling(self, cases: int) -> Sampling:
+        model, multiple = self._asked("model", USUAL_MODEL), None
+        has_head = self.request.uses_preset and find_preset(model, self.task.head).family in BACKBONES
+        if has_head and self._is_shipped("loss", *(f"train::{part}" for part in SAMPLE_PATH)):
+            multiple = size_multiple(model, self.task.head, self.asked.model_args, max(self.plan.roi_size))
+        return self.task.sampling(self.plan, cases, multiple)
+
+    def _is_shipped(self, *ids: str) -> bool:
+        """Whether these components are of the bundle's own classes, and no transform counts on `roi_size`."""
+        config, shipped = self.request.config, read_yaml(bundle_configs(self.task.bundle()) / "train.yaml")
+        same = all(look_up(config, f"{name}::_target_") == look_up(shipped, f"{name}::_target_") for name in ids)
+        return same and "roi_size" not in references(look_up(config, "train::preprocessing"))
+
     def decide(self) -> Budget:
-        model = self._asked("model", USUAL_MODEL)
-        choices = {"model": model, "batch_size": self.batch_size, "patch_stages": []}
+        fitting = self.asked.model_args or self.asked.pretrained  # those are meant for the usual model
+        model = self._asked("model", USUAL_MODEL if fitting else self.sampling.choices.get("model", USUAL_MODEL))
+        choices = {**self.sampling.choices, "model": model, "batch_size": self.batch_size, "patch_stages": []}
         budget = Budget(choices | {"max_epochs": self.max_epochs, "iterations_per_epoch": self.per_epoch})
+        budget.reasons, budget.sample_size = list(self.sampling.reasons), self.size
         self._check_stages()
         if self.request.uses_preset and self.steps > FEW_STEPS and not self.request.follows:
             budget.speed = self._speed(model)
@@ -129,10 +153,30 @@ class _Planner:
                 self._choose_stages(budget)
             self._fit_memory(budget)
         budget.choices["precision"] = self._precision(budget.choices["model"])
+        self._follow_profile(budget)
         return budget
 
+    def _follow_profile(self, budget: Budget) -> None:
+        choices = budget.choices
+        choices["compile"] = False
+        if self.profile is None:
+            return
+        if self._is_ours(choices["model"]):
+            stages = self._asked("patch_stages", choices["patch_stages"])
+            samples = self.steps * choices["batch_size"] * self.asked.accumulation_steps
+            shapes = len(stages) + 1 + bool(stages)  # fixing the norms' statistics makes one more graph
+            choices["compile"] = self.profile.compile_for(self.seconds, samples * math.prod(self.size), shapes)
+        chosen = {key: choices[key] for key in ("precision", "compile") if getattr(self.asked, key) == AUTO}
+        listed = "".join(f"{key}: {str(value).lower()}, " for key, value in chosen.items())
+        budget.reasons.append(
+            f"{listed}{self.profile.depthwise} depthwise convolutions, as medvit doctor timed this device."
+        )
+
+    def _is_ours(self, model: str) -> bool:
+        return backbone_type(find_preset(model, self.task.head)).own_ops and self.request.uses_preset
+
     def _full_steps(self, speed: Speed) -> float:
-        each = growth.step_seconds(speed, self.plan.roi_size, self.batch_size, self.asked.accumulation_steps)
+        each = growth.step_seconds(speed, self.size, self.batch_size, self.asked.accumulation_steps)
         return self.seconds / each
 
     def _choose_model(self, budget: Budget) -> None:
@@ -171,7 +215,7 @@ class _Planner:
 
     def _fit_memory(self, budget: Budget) -> None:
         asked, speed = self.asked, self.speeds[budget.choices["model"]]
-        each, memory = speed.bytes_per_voxel * math.prod(self.plan.roi_size), total_memory(self.request.device)
+        each, memory = speed.bytes_per_voxel * math.prod(self.size), total_memory(self.request.device)
         most = max(int(MEMORY_SHARE * memory / each), 1)
         if asked.batch_size == AUTO and most < budget.choices["batch_size"] and not asked.activation_checkpointing:
             budget.choices["batch_size"] = most
@@ -179,14 +223,9 @@ class _Planner:
 
     def _can_grow(self, model: str) -> bool:
         """Not with parts of the user's own between the cache and the network, which may count on `roi_size`."""
-        config, shipped = self.request.config, read_yaml(bundle_configs(self.task.bundle()) / "train.yaml")["train"]
-        parts = config["train"]
-        same = all(
-            isinstance(parts.get(key), dict) and parts[key].get("_target_") == shipped[key]["_target_"]
-            for key in ("dataset", "dataloader", "augmentation", "inferer")
-        )
-        same &= "roi_size" not in references(parts.get("preprocessing"))
-        return same and "patch_stages" in references(config) and not find_preset(model, self.task.head).fixed_size
+        same = self._is_shipped(*(f"train::{part}" for part in SAMPLE_PATH))
+        takes_stages = "patch_stages" in references(self.request.config)
+        return same and takes_stages and not find_preset(model, self.task.head).fixed_size
 
     def _check_stages(self) -> None:
         stages, model = self.asked.patch_stages, self._asked("model", USUAL_MODEL)
@@ -210,10 +249,9 @@ class _Planner:
         return product(self.plan.strides[:halvings], 3)
 
     def _precision(self, model: str) -> str:
-        is_ours = backbone_type(find_preset(model, self.task.head)).own_ops and self.request.uses_preset
+        best = self.profile.precision if self.profile else choose_precision(AUTO, self.request.device, training=True)
         # On a CPU, torch's bf16 convolutions give wrong gradients on thin grids. Only medvit's own layers avoid them.
-        best = choose_precision(AUTO, self.request.device, training=True) if self.on_gpu or is_ours else "fp32"
-        return self._asked("precision", best)
+        return self._asked("precision", best if self.on_gpu or self._is_ours(model) else "fp32")
 
     def _speed(self, model: str) -> Speed:
         if model not in self.speeds:
@@ -221,7 +259,7 @@ class _Planner:
             grows = self.task.trains_on_patches and not preset.fixed_size
             stages = growth.ladder(plan, self._multiple(model), None) if grows else []
             batches = [(stage.batch_size, stage.size) for stage in stages]
-            batches += [(count, plan.roi_size) for count in (1, self.batch_size)]
+            batches += [(count, self.size) for count in (1, self.batch_size)]
             by_voxels = {count * math.prod(size): (count, plan.in_channels, *size) for count, size in batches}
             shapes = [by_voxels[voxels] for voxels in sorted(by_voxels)]
             sizes = plan.in_channels, plan.num_classes, plan.roi_size, plan.strides

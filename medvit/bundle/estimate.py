@@ -16,7 +16,7 @@ def expected_seconds(experiment: Experiment, trainer: Trainer) -> tuple[float, f
     settings, plan, speed = experiment.settings, experiment.plan, experiment.budget.speed
     if speed is None:
         return None
-    each = step_seconds(speed, plan.roi_size, settings.batch_size, settings.accumulation_steps)
+    each = step_seconds(speed, experiment.budget.sample_size, settings.batch_size, settings.accumulation_steps)
     steps = (settings.max_epochs or math.inf) * settings.iterations_per_epoch
     cases = [experiment.facts[name] for name in experiment.split.val]
     voxels = experiment.task.predicted_voxels(plan, cases, experiment.config["inferer"], trainer.network)

@@ -1,13 +1,12 @@
 """What a training run will do: its checked cases, split, plan and resolved settings. Nothing is written but caches."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from medvit.bundle.budget import Budget, plan_run
 from medvit.bundle.configure import Request
@@ -21,16 +20,20 @@ from medvit.data.plan import Plan
 from medvit.data.splits import patients_of
 from medvit.data.survey import digest
 from medvit.engines import ranks
+from medvit.engines.profile import load_profile
 from medvit.engines.runtime import seed_all
 from medvit.engines.signals import stopping_at_once
 from medvit.errors import MedvitError, raise_problems
 from medvit.io.configs import differences, literal, with_dependencies
 from medvit.io.documents import read_yaml
 from medvit.networks.factory import find_preset
+from medvit.networks.ops import DEPTHWISE_ROUTE
 from medvit.runs.folder import MACHINE_KEYS, RunFolder, check_outside
 from medvit.tasks.bundles import bundle_configs
 from medvit.tasks.options import AUTO
 from medvit.tasks.task import Results
+
+FIRST_WORKERS = 4  # more follow if training waits for them
 
 
 class Experiment:
@@ -46,6 +49,8 @@ class Experiment:
         self.folder = RunFolder(asked.path("output_dir"))
         check_outside(self.folder.root, asked.path("dataset_dir"), "output_dir")
         ranks.on_first(lambda: self.folder.check_settings(request.changes))
+        if profile := load_profile(request.device):
+            DEPTHWISE_ROUTE[request.device.type] = profile.depthwise
         with stopping_at_once():
             findings, budget = ranks.on_first(lambda: plan_run(request, ranks.world_size()))
         raise_problems(findings.problems, asked.dataset_dir)
@@ -77,6 +82,15 @@ class Experiment:
         changes = differences(shipped, self.config)
         overrides = {key: json.dumps(new, default=str) for key, _, new in changes if key.split("::")[0] not in settings}
         return {**settings, **overrides, "processes": ranks.world_size(), "data": self.fingerprint[:8]}
+
+    @property
+    def max_workers(self) -> int:
+        grows = self.request.settings.num_workers == AUTO and self.request.device.type == "cuda"
+        return _spare_cores() if grows else 0
+
+    @property
+    def batch_is_planned(self) -> bool:
+        return "batch_size" not in self.request.choices
 
     @property
     def model_name(self) -> str:
@@ -124,6 +138,10 @@ class Experiment:
         return cache
 
 
+def _spare_cores() -> int:
+    return max(count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1, 1)
+
+
 def _resolve(request: Request[TrainingSettings], plan: Plan, budget: Budget) -> TrainingSettings:
     asked, on_gpu = request.settings, request.device.type == "cuda"
     preset = find_preset(budget.choices["model"], task_for(asked).head)
@@ -132,7 +150,8 @@ def _resolve(request: Request[TrainingSettings], plan: Plan, budget: Budget) -> 
         "optimizer_type": preset.optimizer_type,
         "learning_rate": preset.learning_rate,
         "weight_decay": preset.weight_decay,
-        "num_workers": min(max(count_cores() // torch.cuda.device_count() - 1, 1), 4) if on_gpu else 0,
+        "num_workers": min(_spare_cores(), FIRST_WORKERS) if on_gpu else 0,
+        "cache_on_device": AUTO if asked.num_workers == AUTO else False,  # or the workers asked for would be idle
     }
     update = {key: value for key, value in automatic.items() if getattr(asked, key) == AUTO}
     settings = asked.model_copy(update=update | planned_settings(plan))

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from medvit.data.case import Columns
 from medvit.data.masks import LABEL_GRIDS
 from medvit.data.plan import Normalization, Plan, Size, Spacing
+from medvit.engines.profile import cache_home
 from medvit.errors import MedvitError, abridge, raise_problems
 from medvit.io.paths import exists
 from medvit.io.tables import column_key
@@ -31,6 +32,7 @@ from medvit.tasks.options import (
     Share,
     Text,
     as_list,
+    as_three,
     as_word,
     not_a_flag,
     one_of,
@@ -49,15 +51,6 @@ TEXT_KEYS = (
     "patient_regex",
     *COLUMN_KEYS,
 )
-
-
-def _three(value: Any) -> Any:
-    if isinstance(value, str):
-        value = re.split(r"[\s,x×]+", value.strip("[]() "))
-    value = value if isinstance(value, list | tuple) else [not_a_flag(value)]
-    if len(value) not in (1, 3):
-        raise ValueError("Give one number, or three")
-    return list(value) * (3 // len(value))
 
 
 def _regex(value: str) -> str:
@@ -99,7 +92,7 @@ Normalizations = Annotated[Normalization, one_of("zscore", "ct", "none")]
 
 
 class _PatchStage(BaseModel, extra="forbid"):
-    size: Annotated[Size, BeforeValidator(_three)]
+    size: Annotated[Size, BeforeValidator(as_three)]
     batch_size: Count
     until: Annotated[Positive, Field(le=1)]
 
@@ -159,8 +152,7 @@ class LabelledSettings(Settings, frozen=True):
 
     @property
     def cache(self) -> Path:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return home / "medvit" if self.cache_dir == AUTO else Path(self.cache_dir)
+        return cache_home() if self.cache_dir == AUTO else Path(self.cache_dir)
 
 
 class EvaluationSettings(PredictionSettings, LabelledSettings, frozen=True):
@@ -173,8 +165,8 @@ class TrainingSettings(LabelledSettings, frozen=True):
     fold: Annotated[Natural, or_word("all")]
     num_folds: Annotated[int, Field(ge=2)]
     allow_duplicates: bool
-    roi_size: Annotated[Size, BeforeValidator(_three), OR_AUTO]
-    spacing: Annotated[Spacing, BeforeValidator(_three), OR_AUTO]
+    roi_size: Annotated[Size, BeforeValidator(as_three), OR_AUTO]
+    spacing: Annotated[Spacing, BeforeValidator(as_three), OR_AUTO]
     normalization: Annotated[list[Normalizations], BeforeValidator(lambda v: as_list(v) or ["none"]), OR_AUTO]
     mirror_axes: Annotated[list[Literal[0, 1, 2]], BeforeValidator(as_list), OR_AUTO]
     plan_file: Annotated[Location | None, OR_NULL]
@@ -203,7 +195,8 @@ class TrainingSettings(LabelledSettings, frozen=True):
         one_of("none", "light", "standard", "strong", aliases={"false": "none", "off": "none", "true": "standard"}),
     ]
     val_interval: Annotated[Count, OR_AUTO]
-    compile: bool
+    compile: Annotated[bool, or_word(AUTO, "graphs")]
+    cache_on_device: Annotated[bool, OR_AUTO] = False
     activation_checkpointing: bool
     num_workers: Annotated[Natural, OR_AUTO]
     checkpoint_minutes: Positive

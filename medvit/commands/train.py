@@ -110,6 +110,8 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path, said: Sequen
     alarms = []
     if tally.skipped_steps:
         alarms.append(f"{tally.skipped_steps} of {tally.steps} steps were skipped, as their gradient was not finite.")
+    if tally.splits > 1:
+        alarms.append(f"Memory ran short, so each batch was accumulated in up to {tally.splits} parts.")
     if tally.steps > 2 * READ_EVERY and (tally.loss or 0) > 2 * abs(tally.first_loss or math.inf):
         alarms.append(f"The loss rose from {tally.first_loss:.3g} to {tally.loss:.3g}. Lower learning_rate.")
     warn_all(alarms)

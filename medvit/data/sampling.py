@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from medvit.data.cache import Cache
@@ -23,6 +24,26 @@ class CachedVolumes(Dataset):
 
     def __init__(self, data: Sequence[str], cache: Cache, plan: Plan) -> None:
         self.data, self.cache, self.plan = list(data), cache, plan
+        self._resident: dict[tuple[str, str], Tensor] = {}
+
+    def _parts(self) -> list[tuple[str, str]]:
+        return [
+            (name, part) for name in self.data for part in ("image", "label")[: 1 + bool(self.cache.cases[name].mask)]
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.cache.load(*key).nbytes for key in self._parts())
+
+    def keep_on(self, device: torch.device | None) -> None:
+        """Hold every volume on a device, so that samples are cut there. None lets go of them."""
+        self._resident = {}
+        if device is not None:
+            self._resident = {key: torch.from_numpy(self.cache.load(*key)).to(device) for key in self._parts()}
+
+    def _volume(self, name: str, part: str) -> Tensor:
+        """It must not be changed."""
+        return self._resident[name, part] if self._resident else torch.from_numpy(self.cache.load(name, part))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -31,14 +52,15 @@ class CachedVolumes(Dataset):
         return self._whole(self.data[index])
 
     def _whole(self, name: str) -> dict[str, Any]:
+        return {"case": name, "image": self._volume(name, "image").clone(), "label": self._label(name)}
+
+    def _label(self, name: str) -> Tensor:
         case = self.cache.cases[name]
         if case.mask:
-            label = torch.tensor(self.cache.load(name, "label"))
-        elif case.targets:
-            label = torch.tensor(self.plan.standardize(case.targets), dtype=torch.float32)
-        else:
-            label = torch.tensor(self.plan.classes.index(str(case.class_name)))
-        return {"case": name, "image": torch.tensor(self.cache.load(name, "image")), "label": label}
+            return self._volume(name, "label").clone()
+        if case.targets:
+            return torch.tensor(self.plan.standardize(case.targets), dtype=torch.float32)
+        return torch.tensor(self.plan.classes.index(str(case.class_name)))
 
 
 class _Stream(CachedVolumes):
@@ -48,6 +70,12 @@ class _Stream(CachedVolumes):
         super().__init__(data, cache, plan)
         self.seed, self.transform = seed, transform or None
         self._pass, self._order = -1, np.empty(0, int)
+        self._air: dict[str, np.ndarray] = {}
+
+    def _lowest(self, name: str) -> np.ndarray:
+        if name not in self._air:
+            self._air[name] = np.array(self.cache.load(name, "image").min((1, 2, 3)))
+        return self._air[name]
 
     def __getitem__(self, key: int | tuple[int, Sequence[int]]) -> dict[str, Any]:
         """`key` is the sample's number, with its size where that is not `roi_size`."""
@@ -72,15 +100,36 @@ class _Stream(CachedVolumes):
 
 
 class VolumeStream(_Stream):
-    """Whole volumes, but for those with only empty targets. With `balance`, every class comes up equally often."""
+    """Whole volumes, but for those with only empty targets. With `balance`, every class comes up equally often.
+
+    Args:
+        window: the size of a part to show in place of the whole, with a margin that augmentation trims. Its place is
+            drawn from Beta(2, 2) along each axis, since the middle of a scan holds more than its corners.
+    """
 
     def __init__(
-        self, data: Sequence[str], cache: Cache, plan: Plan, seed: int, balance: bool = True, transform: Any = None
+        self,
+        data: Sequence[str],
+        cache: Cache,
+        plan: Plan,
+        seed: int,
+        balance: bool = True,
+        transform: Any = None,
+        window: Sequence[int] | None = None,
     ) -> None:
         data = [name for name in data if not np.isnan(cache.cases[name].targets or 0).all()]
         super().__init__(data, cache, plan, seed, transform)
         classes = np.array([cache.cases[name].class_name or "" for name in self.data])
         self.groups = [np.flatnonzero(classes == name) for name in np.unique(classes)] if balance else []
+        self.window = window
+
+    def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
+        if not self.window:
+            return self._whole(name)
+        image, window = self._volume(name, "image"), np.array(self.window)
+        start, margin = (rng.beta(2, 2, 3) * (roi - window)).round().astype(int), (window * MARGIN).astype(int)
+        patch = _cut(image, start - margin, window + 2 * margin, torch.float32, self._lowest(name))
+        return {"case": name, "image": patch, "label": self._label(name)}
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
         if not self.groups:
@@ -113,13 +162,10 @@ class PatchStream(_Stream):
     ) -> None:
         super().__init__(data, cache, plan, seed, transform)
         self.foreground, self.jitter = foreground, jitter
-        self._air: dict[str, np.ndarray] = {}
 
     def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
         image = self.cache.load(name, "image")
-        if name not in self._air:
-            self._air[name] = np.array(image.min((1, 2, 3)) if self.plan.crop else np.zeros(len(image)))
-        air, slack = self._air[name], image.shape[1:] - roi
+        air, slack = self._lowest(name) if self.plan.crop else np.zeros(len(image)), image.shape[1:] - roi
         lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
         start = rng.integers(lowest, highest, endpoint=True)
         if rng.random() < self.foreground and len(spots := self.cache.load(name, "spots")):
@@ -134,16 +180,19 @@ class PatchStream(_Stream):
             start = starts[(image[:, *centres.T] > air[:, None] + AIR_MARGIN).any(0).argmax()]
         margin = (roi * MARGIN).astype(int)
         start, size = start - margin, roi + 2 * margin
-        label = _cut(self.cache.load(name, "label"), start, size, torch.int16, np.zeros(1))
-        return {"case": name, "image": _cut(image, start, size, torch.float32, air), "label": label}
+        label = _cut(self._volume(name, "label"), start, size, torch.int16, np.zeros(1))
+        return {
+            "case": name,
+            "image": _cut(self._volume(name, "image"), start, size, torch.float32, air),
+            "label": label,
+        }
 
 
-def _cut(volume: np.ndarray, start: np.ndarray, size: np.ndarray, dtype: torch.dtype, fill: np.ndarray) -> torch.Tensor:
-    patch = torch.empty(len(volume), *size, dtype=dtype)
+def _cut(volume: Tensor, start: np.ndarray, size: np.ndarray, dtype: torch.dtype, fill: np.ndarray) -> Tensor:
+    patch = volume.new_empty(len(volume), *size, dtype=dtype)
     low, high = np.maximum(start, 0), np.minimum(start + size, volume.shape[1:])
-    patch[:, *map(slice, low - start, high - start)] = torch.from_numpy(volume)[:, *map(slice, low, high)]
-    for channel, value in zip(patch.numpy(), fill, strict=True):
-        for axis, (before, after) in enumerate(zip(low - start, high - start, strict=True)):
-            planes = channel.swapaxes(0, axis)
-            planes[:before] = planes[after:] = value
+    if (high - low < size).any():
+        for channel, value in zip(patch, fill.tolist(), strict=True):
+            channel.fill_(value)
+    patch[:, *map(slice, low - start, high - start)] = volume[:, *map(slice, low, high)]
     return patch

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from medvit.console import warn
 from medvit.data.plan import Plan
-from medvit.engines.runtime import autocast, blaming
+from medvit.engines.runtime import autocast, blaming, is_out_of_memory
 from medvit.networks.ensemble import Ensemble, FlipAverage
 from medvit.networks.segmenter import Segmenter, has_wide_head
 from medvit.transforms.resample import ROWS, pad
@@ -74,6 +74,7 @@ class WindowInferer(SlidingWindowInferer):
     ) -> None:
         super().__init__(tuple(roi_size), overlap=overlap, mode="gaussian", cache_roi_weight_map=False)
         self.plan, self.tta, self.window, self.share, self.stretch = plan, tta, tuple(roi_size), overlap, stretch
+        self._most_windows = 2**30  # at a time, as far as is known
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
         logits: Any = None
@@ -84,9 +85,27 @@ class WindowInferer(SlidingWindowInferer):
                 raise
         if logits is None:
             warn("The GPU is too small to stitch this scan. Stitching on the CPU from here on.")
-            self.device = "cpu"
+            self.device, self._most_windows = "cpu", 2**30
             return self(inputs, network)
         return logits
+
+    def _predicting(self, run: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """`run` in float32. When memory runs out, it takes half as many windows at a time from then on."""
+
+        def predict(windows: Tensor) -> Tensor:
+            while True:
+                count = min(len(windows), self._most_windows)
+                try:
+                    outputs = [run(part).float() for part in windows.split(count)]
+                    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+                except (RuntimeError, MemoryError) as error:
+                    if count == 1 or not is_out_of_memory(error):
+                        raise
+                self._most_windows = count // 2
+                warn(f"Out of memory with {count} windows at a time. Going on with {count // 2}.")
+
+        # Finding the air would make the host wait for a GPU at every batch.
+        return _once_for_air(predict) if cast(torch.device, self.sw_device).type == "cpu" else predict
 
     def is_large(self, shape: Sequence[int]) -> bool:
         return 4 * self.plan.num_classes * int(np.prod(shape)) > MAX_WHOLE_BYTES
@@ -106,8 +125,7 @@ class WindowInferer(SlidingWindowInferer):
             scans = [[slab.movedim(0, -1) for slab in self.slabs(scan[None], network)] for scan in inputs]
             return torch.cat([*itertools.chain(*scans)]).unflatten(0, (len(inputs), -1)).movedim(-1, 1)
         inputs, inside = self._prepare(inputs, network)
-        averaged = _with_flips(network, self.plan, self.tta)
-        predict = _once_for_air(lambda windows: averaged(windows).float())
+        predict = self._predicting(_with_flips(network, self.plan, self.tta))
         logits: Any = super().__call__(inputs, predict, device=self.device or self.sw_device)
         return logits[..., *inside]
 
@@ -141,7 +159,7 @@ class WindowInferer(SlidingWindowInferer):
         Only one row of windows is held: planes leave as soon as no later window covers them.
         """
         inputs, (rows_inside, *inside) = self._prepare(inputs, network)
-        window, predict = np.array(self.roi_size), _once_for_air(lambda windows: run(windows).float())
+        window, predict = np.array(self.roi_size), self._predicting(run)
         depth = int(window[0])
         rows, *across = (
             [*range(0, length - size, max(int(size * (1 - self.share)), 1)), length - size]
@@ -155,7 +173,7 @@ class WindowInferer(SlidingWindowInferer):
             row = inputs[0, :, start : start + depth]
             for i in range(0, len(boxes), self.sw_batch_size):
                 batch = boxes[i : i + self.sw_batch_size]
-                outputs = predict(torch.stack([row[:, *box] for box in batch]).to(self.sw_device))
+                outputs = predict(torch.stack([row[:, *box] for box in batch]).to(self.sw_device, non_blocking=True))
                 if not len(sums):
                     sums = self._zeros(depth, *inputs.shape[3:], outputs.shape[1])
                     weights = torch.zeros_like(sums[..., :1])
@@ -178,7 +196,9 @@ class WindowInferer(SlidingWindowInferer):
         shape = inputs.shape[2:]
         self.roi_size = window = self.window_for(shape, network)
         self.sw_device = next(network.parameters()).device if isinstance(network, nn.Module) else inputs.device
-        self.sw_batch_size = max(BATCH_VOXELS.get(self.sw_device.type, 0) // math.prod(window), 1)
+        self.sw_batch_size = max(
+            min(BATCH_VOXELS.get(self.sw_device.type, 0) // math.prod(window), self._most_windows), 1
+        )
         gaps = [max(size - length, 0) for size, length in zip(window, shape, strict=True)]
         pads = [side for gap in gaps[::-1] for side in (gap // 2, gap - gap // 2)]
         inside = [slice(gap // 2, gap // 2 + length) for gap, length in zip(gaps, shape, strict=True)]

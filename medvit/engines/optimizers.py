@@ -1,5 +1,6 @@
 """AdamW and Muon, over parameter groups with layer-wise rates."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -7,23 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from medvit.engines.orthogonal import Buckets, orthogonalize
 from medvit.errors import MedvitError
 from medvit.networks.backbone import Backbone
 
 MIN_MUON_SIDE = 16
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-NEWTON_SCHULZ_STEPS = 5
-MIN_NORM = 1e-12
-MIN_GRAM_RATIO = 1.5  # of a matrix's sides; a squarer one is cheaper to iterate on directly
 
 
 def create_optimizer(
-    network: nn.Module, kind: str, learning_rate: float, weight_decay: float, layer_decay: float = 1.0
+    network: nn.Module,
+    kind: str,
+    learning_rate: float,
+    weight_decay: float,
+    layer_decay: float = 1.0,
+    batched: bool | None = None,
 ) -> torch.optim.Optimizer:
     """Biases, norms, positions and tokens get no weight decay.
 
     Args:
         layer_decay: each block of the backbone learns at this multiple of the next one's rate.
+        batched: see `Muon`.
     """
     scales = _layer_scales(network, layer_decay)
     groups: dict[tuple[float, bool, bool], list[Tensor]] = defaultdict(list)
@@ -36,7 +40,7 @@ def create_optimizer(
         {"params": parameters, "lr": learning_rate * scale, "weight_decay": weight_decay * decays, "muon": muon}
         for (scale, decays, muon), parameters in sorted(groups.items(), key=lambda group: -group[0][0])
     ]
-    return Muon(listed) if kind == "muon" else torch.optim.AdamW(listed, betas=(0.9, 0.99), fused=True)
+    return Muon(listed, batched=batched) if kind == "muon" else torch.optim.AdamW(listed, betas=(0.9, 0.99), fused=True)
 
 
 def _layer_scales(network: nn.Module, decay: float) -> dict[Tensor, float]:
@@ -61,27 +65,66 @@ def backbone_of(network: nn.Module, setting: str) -> Backbone:
 class Muon(torch.optim.AdamW):
     """Muon (Jordan et al. 2024) for groups marked `muon`, and AdamW for the others.
 
-    Momentum is orthogonalised, then scaled to the size of an AdamW update (Liu et al. 2025), so both share one
-    learning rate. torch's own Muon takes neither convolutions nor a skipped step.
+    torch's own Muon takes neither convolutions nor a skipped step.
+
+    Args:
+        batched: update all matrices in a few padded batches, which takes more arithmetic and far fewer operations.
+            By default on a GPU.
     """
 
-    def __init__(self, params: Iterable[dict[str, Any]], momentum: float = 0.95) -> None:
+    def __init__(self, params: Iterable[dict[str, Any]], momentum: float = 0.95, batched: bool | None = None) -> None:
         super().__init__(params, betas=(0.9, 0.99), fused=True)
-        self.momentum = momentum
+        self.momentum, self.batched = momentum, batched
+        self._layout: object = None  # what `_buckets` was made for
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._layout = None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if group["muon"]:
-                self._update([parameter for parameter in group["params"] if parameter.grad is not None], group)
+        groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
+        groups = [(group, weights) for group, weights in groups if group["muon"] and weights]
+        if groups and (groups[0][1][0].is_cuda if self.batched is None else self.batched):
+            self._update_together(groups)
+        else:
+            for group, weights in groups:
+                self._update(weights, group)
+        for weight in (weight for _, weights in groups for weight in weights):
+            weight.grad = None  # so that AdamW passes over it
         super().step()
+
+    def _update_together(self, groups: list[tuple[dict[str, Any], list[Tensor]]]) -> None:
+        skip, layout = getattr(self, "found_inf", None), [list(map(id, weights)) for _, weights in groups]
+        if layout != self._layout:
+            self._lay_out([alike for _, weights in groups for alike in _by_shape(weights).values()])
+            self._layout = layout
+        views = [[self._views[weight] for weight in weights] for _, weights in groups]
+        grads: list[Any] = [weight.grad for _, weights in groups for weight in weights]
+        torch._foreach_copy_([*itertools.chain(*views)], grads)
+        packed = self._buckets.gather()
+        if skip is not None:
+            torch.where(skip.bool(), self._momentum, packed, out=packed)
+        packed.lerp_(self._momentum.lerp_(packed, 1 - self.momentum), self.momentum)
+        update, go = self._buckets.scatter_orthogonal(), 1 if skip is None else 1 - skip
+        if skip is not None:
+            update.mul_(go)
+        for (group, weights), updates in zip(groups, views, strict=True):
+            torch._foreach_mul_(weights, 1 - go * (group["lr"] * group["weight_decay"]))
+            torch._foreach_add_(weights, updates, alpha=-group["lr"])
+
+    def _lay_out(self, groups: list[list[Tensor]]) -> None:
+        """The state keeps the form that `_update` gives it, as views, so a checkpoint serves either route."""
+        self._buckets = Buckets(groups)
+        self._views = dict(zip(itertools.chain(*groups), self._buckets.views, strict=True))
+        self._momentum = torch.zeros_like(self._buckets.packed)
+        for alike, momentum in zip(groups, self._buckets.by_group(self._momentum), strict=True):
+            state = self.state[alike[0]]
+            state.update(step=momentum.new_zeros(()), momentum=momentum.copy_(state["momentum"]) if state else momentum)
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         skip = getattr(self, "found_inf", None)
-        by_shape = defaultdict(list)
-        for parameter in parameters:
-            by_shape[parameter.shape].append(parameter)
-        for shape, alike in by_shape.items():
+        for shape, alike in _by_shape(parameters).items():
             # Weights of one shape share a momentum tensor, and are orthogonalised as one batch.
             grads = alike[0].new_empty(len(alike), *shape)
             torch._foreach_copy_(grads.unbind(), [parameter.grad for parameter in alike if parameter.grad is not None])
@@ -93,47 +136,14 @@ class Muon(torch.optim.AdamW):
             if skip is not None:
                 rate, grads = rate * (1 - skip), torch.where(skip.bool(), state["momentum"], grads)
             state["momentum"].lerp_(grads, 1 - self.momentum)
-            update = _orthogonalize(grads.lerp_(state["momentum"], self.momentum)).float()
+            update = orthogonalize(grads.lerp_(state["momentum"], self.momentum)).float()
             update.mul_(rate * 0.2 * max(update.shape[1:]) ** 0.5)
             torch._foreach_mul_(alike, 1 - rate * group["weight_decay"])
             torch._foreach_sub_(alike, update.unflatten(2, shape[1:]).unbind())
-        for parameter in parameters:
-            parameter.grad = None  # so that AdamW passes over it
 
 
-def _orthogonalize(matrices: Tensor) -> Tensor:
-    """Pushes the singular values of each matrix towards 1."""
-    _, rows, columns = matrices.shape
-    if matrices.is_cuda or torch.cpu._is_avx512_bf16_supported():
-        return newton_schulz(matrices, torch.bfloat16)
-    if max(rows, columns) >= MIN_GRAM_RATIO * min(rows, columns):
-        return gram_newton_schulz(matrices)
-    return newton_schulz(matrices, matrices.dtype)
-
-
-def newton_schulz(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp_min(MIN_NORM)).to(dtype)
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
-
-
-def gram_newton_schulz(matrices: Tensor) -> Tensor:
-    """`newton_schulz` on the small Gram matrix, with two large products in place of ten. It needs float32."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    gram = matrices.mT @ matrices if tall else matrices @ matrices.mT
-    square = gram.diagonal(0, 1, 2).sum(1).clamp_min(MIN_NORM**2)[:, None, None]
-    gram /= square
-    total = torch.eye(gram.shape[1], device=gram.device) * square.rsqrt()
-    a, b, c = NEWTON_SCHULZ
-    for step in range(NEWTON_SCHULZ_STEPS):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(0, 1, 2).add_(a)
-        total = factor @ total
-        if step < NEWTON_SCHULZ_STEPS - 1:
-            gram = factor @ gram @ factor
-    return matrices @ total.mT if tall else total @ matrices
+def _by_shape(parameters: list[Tensor]) -> dict[torch.Size, list[Tensor]]:
+    by_shape = defaultdict(list)
+    for parameter in parameters:
+        by_shape[parameter.shape].append(parameter)
+    return by_shape

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents, SupervisedEvaluator
+from monai.transforms import Compose
 from torch import Tensor, nn
 
 from medvit.console import warn
@@ -19,6 +20,7 @@ from medvit.engines.progress import showing
 from medvit.engines.runtime import explain_out_of_memory, keep_freed_memory
 from medvit.engines.trainer import silence_exception_log
 from medvit.errors import MedvitError, root_cause
+from medvit.transforms.preprocess import Resample
 
 
 class Scans:
@@ -26,13 +28,19 @@ class Scans:
 
     def __init__(self, data: Sequence[Case | dict[str, Any]], transform: Callable) -> None:
         self.data, self.transform = data, transform
+        self._extra: dict[str, Any] = {}
+
+    def resample_on(self, device: torch.device) -> None:
+        """Unless a transform of the user's comes later, which may need the host."""
+        if isinstance(self.transform, Compose) and isinstance([None, *self.transform.transforms][-1], Resample):
+            self._extra = {"device": device}
 
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = self.data[index]
-        return self.transform({"case": item} if isinstance(item, Case) else item)
+        return self.transform({**self._extra, **({"case": item} if isinstance(item, Case) else item)})
 
 
 class Writer(ABC):
@@ -79,6 +87,8 @@ class Predictor(SupervisedEvaluator):
         super().__init__(device, indices, network, inferer=inferer, decollate=False)
         silence_exception_log(self.logger)
         self.dataset, self.postprocessing, self.precision = dataset, postprocessing, precision
+        if isinstance(dataset, Scans) and self.state.device.type == "cuda":
+            dataset.resample_on(self.state.device)
         handlers = [handler for handler in val_handlers or [] if handler is not None]
         self._register_handlers(handlers)
         self.writers = [handler for handler in handlers if isinstance(handler, Writer)]

@@ -6,6 +6,7 @@ import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,12 +75,12 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
         yield
     except (RuntimeError, MemoryError) as error:
         cause = root_cause(error)
-        if _is_out_of_memory(cause):
+        if is_out_of_memory(cause):
             raise RunError(f"Out of memory. {advice}") from None
         raise
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
@@ -96,7 +97,14 @@ def blaming(part: str, keys: str, batch: torch.Tensor) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
-        if isinstance(error, MedvitError) or _is_out_of_memory(error) or is_dead_loader(error) or "gloo" in str(error):
+        if isinstance(error, MedvitError) or is_out_of_memory(error) or is_dead_loader(error) or "gloo" in str(error):
             raise
         shape = "×".join(map(str, batch.shape))
         raise MedvitError(f"{part} failed on a batch of {shape}: {in_brief(error)}. Check {keys}.") from error
+
+
+def compiled(module: Any, mode: bool | str) -> Any:
+    """Each shape gets a graph of its own, since a stage keeps one. `graphs` replays it as a CUDA graph."""
+    if not mode:
+        return module
+    return torch.compile(module, dynamic=False, mode="reduce-overhead" if mode == "graphs" else None)

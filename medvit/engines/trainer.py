@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -14,11 +14,23 @@ from monai.inferers import SimpleInferer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from medvit.console import warn
 from medvit.engines import ranks
 from medvit.engines.divergence import Diverged, diverged, has_exploded, trial_loss
 from medvit.engines.loader import StepLoader
-from medvit.engines.runtime import autocast, blaming, explain_out_of_memory, is_dead_loader, keep_freed_memory, seed_all
+from medvit.engines.runtime import (
+    autocast,
+    blaming,
+    compiled,
+    explain_out_of_memory,
+    is_dead_loader,
+    is_out_of_memory,
+    keep_freed_memory,
+    seed_all,
+)
 from medvit.engines.schedule import Schedule
+from medvit.engines.step import Loss, StepOutput
+from medvit.engines.tally import Tally
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import RunError, abridge
 
@@ -41,50 +53,6 @@ class TrainingEvents(EventEnum):
 BETWEEN_STEPS = (Events.ITERATION_COMPLETED, TrainingEvents.VALIDATION_OWED)
 
 
-@dataclass
-class Tally:
-    """How far training has come. `seconds` is what counts against the budget."""
-
-    steps: int = 0
-    seconds: float = 0.0
-    waiting_seconds: float = 0.0
-    validation_seconds: float = 0.0
-    checkpoint_seconds: float = 0.0
-    skipped_steps: int = 0
-    loss: float | None = None
-    validated_at: float = 0.0
-    validation_owed: bool = False
-    stopped_early: bool = False
-    history: list[dict[str, Any]] = field(default_factory=list)
-    validation_cases: int = 0  # how many each validation scores, once that has been fitted to the budget
-    first_loss: float | None = None
-
-    def entry(self, score: float | None, cases: int) -> dict[str, Any]:
-        """For the history: the present step, with its score on so many cases."""
-        return {"step": self.steps, "minutes": self.seconds / 60, "loss": self.loss, "score": score, "cases": cases}
-
-
-class _Output(dict):
-    """A step's output. Logits that the loss did without are made when a handler asks for them."""
-
-    logits: Callable[[], Tensor]
-
-    def __missing__(self, key: str) -> Tensor:
-        if key != "pred":
-            raise KeyError(key)
-        return self.setdefault(key, self.logits())
-
-
-class Loss(nn.Module):
-    """A loss that may follow the run's `progress`, from 0 to 1. Any other callable serves as a loss too."""
-
-    progress = 0.0
-
-    def head_of(self, network: nn.Module) -> nn.Linear | None:
-        """The network's last layer, if this loss would rather be called with features, labels and that layer."""
-        return None
-
-
 def silence_exception_log(logger: logging.Logger) -> None:
     """ignite logs an exception and raises it too, which would print each message twice."""
     logger.addFilter(lambda record: "terminating due to exception" not in str(record.msg))
@@ -94,6 +62,10 @@ class Trainer(SupervisedTrainer):
     """Adds to MONAI's trainer what it lacks: clipping, a time budget, autocast on any device, skipped steps, DDP.
 
     Every random draw derives from `seed` and the step, so the step count is the whole random state.
+
+    Args:
+        compile: true, false, or `graphs` for CUDA graphs too, where one process makes a step in one pass.
+        may_split: on running out of memory, take each batch in more parts. It is for a batch size that was planned.
     """
 
     def __init__(
@@ -112,12 +84,13 @@ class Trainer(SupervisedTrainer):
         precision: str = "fp32",
         accumulation_steps: int = 1,
         max_grad_norm: float | None = None,
-        compile: bool = False,
+        compile: bool | str = False,
         seed: int = 0,
         inferer: Any = None,
         train_handlers: list | None = None,
         postprocessing: Any = None,
         key_train_metric: dict | None = None,
+        may_split: bool = False,
     ) -> None:
         super().__init__(
             device,
@@ -137,13 +110,14 @@ class Trainer(SupervisedTrainer):
         silence_exception_log(self.logger)
         self.loader, self.augmentation, self.precision, self.seed = train_data_loader, augmentation, precision, seed
         self.schedule = Schedule(iterations_per_epoch, max_epochs, max_minutes, warmup)
-        self.weights, self.compile = weights or WeightKeeper(network), compile
+        self.weights = weights or WeightKeeper(network)
+        self.compile: Any = compile
         self.max_grad_norm = max_grad_norm or float("inf")
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
         self.grad_scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self._needs_logits = postprocessing is not None or key_train_metric is not None
         self.tally = Tally()
-        self.stop_signal = 0
+        self.stop_signal, self.may_split = 0, may_split
         self.counts_validation = False  # against the budget
         # On the device: the sum of the losses since the last look, their count, and skipped steps in a row.
         self._recent = torch.zeros(3, device=device)
@@ -177,12 +151,16 @@ class Trainer(SupervisedTrainer):
                 nn.SyncBatchNorm.convert_sync_batchnorm(self.network)
             self._forward = DistributedDataParallel(self.network, [device.index] if device.type == "cuda" else None)
         self._accumulating = getattr(self._forward, "no_sync", nullcontext)
-        if self.compile:
-            self._forward = torch.compile(self._forward)
+        alone = device.type == "cuda" and ranks.world_size() == self.accumulation_steps == self.tally.splits == 1
+        self._graphs = self.compile == "graphs" and alone
+        self._forward = compiled(self._forward, "graphs" if self._graphs else bool(self.compile))
         self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self._statistics = [buffer for name, buffer in self.network.named_buffers() if "running_" in name]
         loss, plain = self.loss_function, type(self.inferer) is SimpleInferer
         self._head = loss.head_of(self.network) if isinstance(loss, Loss) and plain else None
+        self._loss = compiled(loss, bool(self.compile) and isinstance(loss, Loss) and loss.compiles)
+        self.loader.prepare()
+        self._waited = (self.tally.steps, 0.0, 0.0)
         self.loader.first_step = self.state.iteration = self.tally.steps
         self.loader.stage = self.loader.stage_at(self.progress)
         self.state.epoch = self.tally.steps // self.schedule.iterations_per_epoch
@@ -207,14 +185,27 @@ class Trainer(SupervisedTrainer):
 
     def _before_batch(self, engine: Any) -> None:
         self._asked = time.perf_counter()
-        if (stage := self.loader.stage_at(self.progress)) != self.loader.stage:
-            self.loader.stage, self.loader.first_step = stage, self.tally.steps
-            self.set_data(self.loader)
+        if (stage := self.loader.stage_at(self.progress)) != self.loader.stage or self._needs_workers():
+            self.loader.stage = stage
+            self._restart_loader(self.tally.steps)
         if self.loader.stages and self.progress >= FIXED_NORMS_FROM:
             # The last steps see single large patches. They adapt the weights to the statistics that prediction uses.
             for module in self.network.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):
                     module.eval()
+
+    def _restart_loader(self, step: int) -> None:
+        self.loader.first_step, self._waited = step, (step, 0.0, 0.0)
+        self.set_data(self.loader)
+
+    def _needs_workers(self) -> bool:
+        """From the wait in each `READ_EVERY` steps, leaving out a loader's first batch, for which it starts."""
+        tally, (start, waiting, seconds) = self.tally, self._waited
+        if (tally.steps - start) % READ_EVERY != 1:
+            return False
+        self._waited = start, tally.waiting_seconds, tally.seconds
+        share = (tally.waiting_seconds - waiting) / max(tally.seconds - seconds, 1e-9)
+        return tally.steps - start > 1 and self.loader.add_workers(share)
 
     def _enter_training_mode(self) -> None:
         self.network.train()
@@ -245,28 +236,61 @@ class Trainer(SupervisedTrainer):
         size = [self.loader.stage.size] if self.loader.stage else []
         images, labels = self.augmentation(images, labels, batch["seed"].tolist(), *size)
         if isinstance(self.loss_function, Loss):
-            self.loss_function.progress = self.progress
+            self.loss_function.follow(self.progress)
         statistics = torch.cat(self._statistics) if self._statistics else None
-        self.optimizer.zero_grad()
-        output = _Output()
-        self.state.output, total = output, torch.zeros((), device=device)
-        parts = self.accumulation_steps
-        for i, (image, label) in enumerate(zip(images.chunk(parts), labels.chunk(parts), strict=True)):
-            with self._accumulating() if i < parts - 1 else nullcontext():
-                self.forward_to_loss(output, image, label)
-                self.fire_event(IterationEvents.LOSS_COMPLETED)
-                # The weight is NaN where the loss is not finite, so the gradient tells every rank.
-                weight = output["loss"].detach() * 0 + 1 / parts
-                self.grad_scaler.scale(output["loss"] * weight).backward()
-            self._first = self._first or (image, label, output["loss"].detach())
-            total += output["loss"].detach() / parts
+        self.state.output = output = StepOutput()
+        while (total := self._passes(output, images, labels)) is None:
+            output.clear()
+            self._restore_statistics(statistics)
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         output.update({key: output[key].detach() for key in output.keys() & {"pred"}}, loss=total)
         self._step(total, statistics)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
 
-    def forward_to_loss(self, output: _Output, image: Tensor, label: Tensor) -> None:
+    def _passes(self, output: StepOutput, images: Tensor, labels: Tensor) -> Tensor | None:
+        """Leaves the batch's gradient, and returns its loss. None if memory ran out, and room was made to try again."""
+        self.optimizer.zero_grad()
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        total, count = images.new_zeros((), dtype=torch.float32), self.accumulation_steps * self.tally.splits
+        parts = list(zip(images.chunk(count), labels.chunk(count), strict=True))
+        try:
+            for i, (image, label) in enumerate(parts, 1):
+                with self._accumulating() if i < len(parts) else nullcontext():
+                    self.forward_to_loss(output, image, label)
+                    self.fire_event(IterationEvents.LOSS_COMPLETED)
+                    # The weight is NaN where the loss is not finite, so the gradient tells every rank.
+                    weight = output["loss"].detach() * 0 + len(image) / len(images)
+                    self.grad_scaler.scale(output["loss"] * weight).backward()
+                self._first = self._first or (image, label, output["loss"].detach())
+                total += output["loss"].detach() / (len(images) / len(image))
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error) and self._make_room(len(parts[0][0])):
+                return None
+            raise
+        return total
+
+    def _make_room(self, samples: int) -> bool:
+        """Not with several processes: the others would wait for a gradient from this one."""
+        if ranks.world_size() > 1:
+            return False
+        if self.loader.resident:
+            self.loader.leave_device()
+            self._restart_loader(self.tally.steps + 1)
+            warn("Out of GPU memory. The prepared cases leave the GPU, and the same samples come from the host.")
+            return True
+        if samples < 2 or not self.may_split or self._graphs:
+            return False
+        self.tally.splits *= 2
+        warn(f"Out of memory with {samples} samples at once. The batch is accumulated in parts of {-(-samples // 2)}.")
+        return True
+
+    def _restore_statistics(self, statistics: Tensor | None) -> None:
+        if statistics is not None:
+            torch._foreach_copy_(self._statistics, statistics.split([len(buffer) for buffer in self._statistics]))
+
+    def forward_to_loss(self, output: StepOutput, image: Tensor, label: Tensor) -> None:
         """Puts `loss` in `output`. A task whose step is not a network and then a loss replaces this."""
         head = self._head
         keys = "network_def, model_args, roi_size, precision" + " and compile" * self.compile
@@ -281,7 +305,7 @@ class Trainer(SupervisedTrainer):
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         arguments = (output["pred"], label) if "pred" in output else (result, label, head)
         with blaming("The loss", "loss, and that network_def returns one tensor with a channel for each class", label):
-            output["loss"] = self.loss_function(*arguments).mean()
+            output["loss"] = self._loss(*arguments).mean()
 
     def _step(self, loss: Tensor, statistics: Tensor | None) -> None:
         """Update the weights unless the gradient is not finite. Ranks share the gradient, so they agree."""
@@ -294,8 +318,7 @@ class Trainer(SupervisedTrainer):
             self.optimizer.step()
         self.grad_scaler.update()
         if statistics is not None:
-            kept = torch.where(good, torch.cat(self._statistics), statistics)
-            torch._foreach_copy_(self._statistics, kept.split([len(buffer) for buffer in self._statistics]))
+            self._restore_statistics(torch.where(good, torch.cat(self._statistics), statistics))
         self._recent[0] += torch.where(good, loss.nan_to_num(0, 0, 0), 0)
         self._recent[1] += good
         self._recent[2] = (self._recent[2] + 1) * ~good

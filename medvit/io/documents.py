@@ -1,5 +1,7 @@
 """Reading the text, JSON and YAML files that people write, within limits."""
 
+import copy
+import functools
 import json
 import re
 from collections import Counter
@@ -66,7 +68,7 @@ def read_yaml(path: Path) -> Any:
     """The one document in a YAML file; None if it is empty."""
     text = read_text(path, MAX_YAML_BYTES)
     try:
-        return yaml.load(text, _Loader)
+        return copy.deepcopy(_parse_yaml(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
@@ -74,6 +76,12 @@ def read_yaml(path: Path) -> Any:
         raise MedvitError(f"{path}{line}: {error.problem}{context}.") from error
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # The last three come from bad `!!` tags.
         raise MedvitError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
+
+
+@functools.lru_cache(maxsize=32)
+def _parse_yaml(text: str) -> Any:
+    """A command reads its bundle's files many times."""
+    return yaml.load(text, _Loader)
 
 
 class _Loader(yaml.SafeLoader):

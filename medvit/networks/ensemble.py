@@ -59,9 +59,12 @@ class FlipAverage(nn.Module):
 
     def average(self, views: Sequence[Tensor]) -> Tensor:
         """From the logits of `views`."""
-        pairs = zip(self.flips, views, strict=True)
+        pairs, order = (
+            zip(self.flips, views, strict=True),
+            torch.tensor(self.mirrored).to(views[0].device, non_blocking=True),
+        )
         return mean_logits(
-            [y[:, self.mirrored] if self.mirrored and 2 in flip else y for flip, y in pairs], self.sigmoid, self.raw
+            [y[:, order] if self.mirrored and 2 in flip else y for flip, y in pairs], self.sigmoid, self.raw
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -13,17 +13,22 @@ from medvit.networks.backbone import BACKBONES, Backbone
 from medvit.networks.classifier import Classifier
 from medvit.networks.grids import Size, per_axis
 from medvit.networks.presets import PRESETS, TASKS, USUAL_MODEL, Preset
+from medvit.networks.regressor import Regressor
 from medvit.networks.segmenter import Segmenter
 
 # Each is built as `head(backbone, num_classes=..., **arguments)`, and named for the task that it first served.
-HEADS: dict[str, Callable[..., nn.Module]] = {"segmentation": Segmenter, "classification": Classifier}
-SAME_HEAD = {"regression": "classification"}
+HEADS: dict[str, Callable[..., nn.Module]] = {
+    "segmentation": Segmenter,
+    "classification": Classifier,
+    "regression": Regressor,
+}
+SAME_PRESETS = {"regression": "classification"}
 MAX_HALVINGS = 6
 
 
 def list_models(task: str | None = None) -> list[str]:
     """Those that can carry this head. A backbone carries any that a user adds."""
-    task = SAME_HEAD.get(task or "", task)
+    task = SAME_PRESETS.get(task or "", task)
     added = task not in TASKS
     return [
         n for n, preset in PRESETS.items() if task in (None, *preset.tasks) or (added and preset.family in BACKBONES)
@@ -31,7 +36,7 @@ def list_models(task: str | None = None) -> list[str]:
 
 
 def find_preset(name: str, task: str) -> Preset:
-    check_choice("task", task, [*HEADS, *SAME_HEAD])
+    check_choice("task", task, HEADS)
     name = USUAL_MODEL if name == "auto" else name
     check_choice("model", name, PRESETS)
     if name not in list_models(task):
@@ -69,14 +74,14 @@ def create_model(
         halvings: the per-axis stride of each successive downsampling, as in a plan's `strides`. By default 2.
         model_args: arguments of the backbone or the head that replace the preset's. Keywords do the same.
     """
-    preset, task = find_preset(name, task), SAME_HEAD.get(task, task)
+    preset, window = find_preset(name, task), overrides.pop("window", None)
     if len(img_size) not in (2, 3):
         raise MedvitError(f"img_size is {img_size!r}. Give 2 or 3 sizes.")
     size = per_axis(list(img_size), len(img_size), "img_size")
     if min(in_channels, num_classes) < 1:
         raise MedvitError("in_channels and num_classes must each be at least 1.")
     steps = [per_axis(step, len(size), "strides") for step in halvings or [(2,) * len(size)] * MAX_HALVINGS]
-    given = {**(model_args or {}), **overrides}
+    given = {**(model_args or {}), **overrides, **({"window": window} if window else {})}
     if preset.family == "monai":
         from medvit.networks.baselines import create_baseline  # MONAI takes seconds to import
 
@@ -91,7 +96,9 @@ def create_model(
     backbone_hints, head_hints = _options(kind), _options(head)
     given, parameters = _validate(given, backbone_hints | head_hints), inspect.signature(kind).parameters
     defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
-    args = preset.args | preset.head_args.get(task, {})
+    args = preset.args | preset.head_args.get(SAME_PRESETS.get(task, task), {})
+    if window and args.get("pool") == "mean_max":
+        args["pool"] = "mean"  # the windows' weights find a small finding
     early = 0 if {"stem_strides", "patch_size"} & set(given) else _early_halvings(preset, task, max(size))
     args |= kind.fit(defaults | args | {key: given[key] for key in given.keys() - {"patch_size"}}, steps, early) | given
     backbone = kind(in_channels, size, **{key: value for key, value in args.items() if key in parameters})
@@ -119,7 +126,7 @@ def _validate(given: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:
 
 
 def _early_halvings(preset: Preset, task: str, longest: int) -> int:
-    if preset.max_stem_grid is None or HEADS[SAME_HEAD.get(task, task)] is not Classifier:
+    if preset.max_stem_grid is None or SAME_PRESETS.get(task, task) != "classification":
         return 0
     stride = math.prod(preset.args["stem_strides"])
     wanted = math.ceil(math.log2(longest / (stride * preset.max_stem_grid)))

@@ -121,9 +121,13 @@ def plain_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
 
 def depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
     """`plain_depthwise_conv`, by the fastest route for the device."""
-    if x.ndim == 5 and x.device.type == "cpu" and torch.is_grad_enabled():
-        return folded_depthwise_conv(x, weight)
-    return plain_depthwise_conv(x.contiguous(), weight)
+    route = DEPTHWISE_ROUTE.get(x.device.type, "plain") if x.ndim == 5 and torch.is_grad_enabled() else "plain"
+    return DEPTHWISE_ROUTES[route](x.contiguous(), weight)
+
+
+def channels_first_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """`plain_depthwise_conv` on a copy in torch's default layout, for which a GPU has a kernel of its own."""
+    return plain_depthwise_conv(channels_last(channels_first(x).contiguous()), weight)
 
 
 def folded_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -131,6 +135,14 @@ def folded_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     return _FoldedDepthwise.apply(x.contiguous(), weight.to(x.dtype))
+
+
+DEPTHWISE_ROUTES = {
+    "plain": plain_depthwise_conv,
+    "folded": folded_depthwise_conv,
+    "channels_first": channels_first_depthwise_conv,
+}
+DEPTHWISE_ROUTE = {"cpu": "folded"}  # for training, by device; `medvit doctor` may find a quicker one
 
 
 class _FoldedDepthwise(torch.autograd.Function):

@@ -36,6 +36,7 @@ HOMES = {
     "data.tables": "io.tables",
     "data.volumes": "io.volumes data.scans",
     "engines.losses": "tasks.segmentation.loss",
+    "engines.optimizers": "engines.orthogonal",
     "engines.predictor": "tasks.segmentation.writer tasks.whole_scan.writer",
     "engines.scorers": "tasks.segmentation.validation tasks.classification.validation",
     "engines.validation": "",
@@ -44,6 +45,7 @@ HOMES = {
     "reports.comparison": "reports.leaderboard",
     "reports.explain": "reports.saliency",
     "reports.page": "tasks.results released.adapters",
+    "transforms.augment": "transforms.variation",
     "transforms.postprocess": "tasks.segmentation.postprocess",
     "transforms.preprocess": "data.oddities",
 }

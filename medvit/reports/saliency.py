@@ -1,7 +1,8 @@
 """Where a network looks: Grad-CAM and attention maps, on the grid of its input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from medvit.networks.grids import Size, product, shrink
 from medvit.networks.layers import split_heads
 from medvit.networks.mixer import AttentionPath
 from medvit.networks.position import rotary_angles
+from medvit.networks.regressor import Regressor
 from medvit.reports.probing import Model, models_in, recording
 
 MAX_ATTENTION_VALUES = 2**24  # held at once, whatever the number of tokens
@@ -50,6 +52,19 @@ def _relative(heat: Tensor) -> Tensor:
     return heat / heat.max() if heat.max() > 0 else heat
 
 
+def _by_window(map_of: Callable[[Model, Tensor], Tensor], model: Model, x: Tensor, output: int = 0) -> Tensor:
+    """For a model that weighs windows, the mean of their weighted maps at each place."""
+    if not isinstance(model, Regressor) or model.window is None:
+        return map_of(model, x.detach().clone())
+    with recording(model, {}), torch.no_grad():
+        weights = model.answers(x)[1][:, 0, output]
+    heat, cover = x.new_zeros(x.shape[2:]), x.new_zeros(x.shape[2:])
+    for (box, _), weight in zip(model.boxes(x.shape[2:]), weights, strict=True):
+        heat[box] = heat[box] + weight * map_of(model, x[:, :, *box].detach().clone())
+        cover[box] = cover[box] + 1
+    return heat / cover
+
+
 def grad_cam(network: nn.Module, x: Tensor, target: int, sigmoid: bool = False) -> Tensor:
     """Grad-CAM (Selvaraju et al. 2017) of output channel `target`, (x, y, z) from 0 to 1.
 
@@ -57,7 +72,10 @@ def grad_cam(network: nn.Module, x: Tensor, target: int, sigmoid: bool = False) 
     most probable class, or above one half if `sigmoid`. The map is all 0 if it is predicted nowhere.
     """
     with torch.inference_mode(False), torch.enable_grad():
-        heats = [_grad_cam(model, x.detach().clone(), target, sigmoid) for model in models_in(network, x)]
+        heats = [
+            _by_window(partial(_grad_cam, target=target, sigmoid=sigmoid), model, x, target)
+            for model in models_in(network, x)
+        ]
     return _relative(torch.stack(heats).mean(0))
 
 
@@ -105,7 +123,7 @@ def _grad_cam(model: Model, x: Tensor, target: int, sigmoid: bool) -> Tensor:
 @torch.no_grad()
 def attention_map(network: nn.Module, x: Tensor) -> Tensor:
     """A ViT's attention rollout, or the attention that each place receives in an iFormer, (x, y, z) from 0 to 1."""
-    heats = [(_rollout if isinstance(model.backbone, ViT) else _received)(model, x) for model in models_in(network, x)]
+    heats = [_by_window(_rollout if isinstance(m.backbone, ViT) else _received, m, x) for m in models_in(network, x)]
     heat = torch.stack(heats).mean(0)
     return _relative(heat - heat.min())
 

@@ -1,6 +1,7 @@
 """The types of settings, for a task to declare its own with. Their defaults and meanings are in its bundle."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar
 
@@ -71,3 +72,12 @@ class Options(BaseModel, frozen=True, allow_inf_nan=False, protected_namespaces=
     """
 
     stage: ClassVar[str] = "train"
+
+
+def as_three(value: Any) -> Any:
+    if isinstance(value, str):
+        value = re.split(r"[\s,x×]+", value.strip("[]() "))
+    value = value if isinstance(value, list | tuple) else [not_a_flag(value)]
+    if len(value) not in (1, 3):
+        raise ValueError("Give one number, or three")
+    return list(value) * (3 // len(value))

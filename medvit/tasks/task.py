@@ -55,6 +55,15 @@ class Results:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """The size of a training sample, the values that this gives settings that are `auto`, and why."""
+
+    size: tuple[int, ...]
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    reasons: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Focus:
     """What `medvit explain` looks at: one output, the network's input, and a map's way back to the scan's grid."""
 
@@ -147,8 +156,13 @@ class Task(ABC, Generic[Own]):
     def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
         return []
 
-    def batch_size(self, voxels: int, on_gpu: bool) -> int:
-        return min(max(2**20 // voxels, 4), 16)
+    def sampling(self, plan: Plan, cases: int, multiple: Sequence[int] | None) -> Sampling:
+        """For so many training cases. `multiple` is the network's step in size, or None with a foreign part."""
+        return Sampling(plan.roi_size)
+
+    def batch_size(self, voxels: int, busy_voxels: int) -> int:
+        """For samples of so many voxels. A GPU is busy with `busy_voxels`, which is 0 on a CPU."""
+        return min(max(max(2**20, busy_voxels) // voxels, 4), 16)
 
     def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
         """How many pass through the network to predict these cases once. `inferer` is its config."""

@@ -138,7 +138,10 @@ class Normalize:
 
 
 class Resample:
-    """Brings `image` and `label` to the plan's spacing. `lost` counts each mask value's parts that did not fit."""
+    """Brings `image` and `label` to the plan's spacing, the first on `device` if the data name one.
+
+    `lost` counts each mask value's parts that did not fit.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -153,7 +156,7 @@ class Resample:
                 f"{data['case'].id} would be {shape} voxels at a spacing of {list(self.plan.spacing)} mm, past the "
                 "limit of 2³¹. Check the file's spacing, or set a coarser one."
             )
-        data = {**data, "image": resize(data["image"], shape)}
+        data = {**data, "image": resize(data["image"].to(data.get("device", data["image"].device)), shape)}
         if "label" in data:
             label, lost = resize_keeping_thin(data["label"][0], shape)
             data["label"] = label[None]

@@ -20,7 +20,7 @@ def _weights(source: int, target: int) -> Tensor:
 
 
 def _along(x: Tensor, weights: Tensor, axis: int) -> Tensor:
-    weights = weights.to(x.device)
+    weights = weights.to(x.device, non_blocking=True)
     if axis == x.ndim - 1:
         return x @ weights.T
     return (weights @ x.flatten(axis + 1)).unflatten(-1, x.shape[axis + 1 :])

@@ -1,31 +1,39 @@
-"""The GPU path. Most tests also run on the CPU, so that their logic is covered without one."""
+"""The GPU path, on a real or a simulated one. Some tests also run on the CPU itself."""
 
 import copy
+import gc
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 
+import medvit
 from medvit.engines import inferers
 from medvit.engines.checkpoints import Checkpointer
 from medvit.engines.runtime import DTYPES
 from medvit.engines.trainer import READ_EVERY, TrainingEvents
 from medvit.engines.weights import snapshot
 from medvit.errors import Interrupted
-from tests.engines.runs import BACKBONES, TASKS, Run, assert_identical
+from medvit.io.tables import read_own_table
+from medvit.io.volumes import read_file
+from medvit.runs.folder import RunFolder
+from tests import synthetic
+from tests.engines.runs import BACKBONES, TASKS, Run, assert_identical, saved_weights
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+REAL = pytest.mark.gpu(real=True)
 RECIPES = list(itertools.product(TASKS, BACKBONES, ["bf16", "fp16"], ["adamw", "muon"]))
 PAIRS = [RECIPES[i] for i in (1, 6, 11, 12)]  # each task with each backbone, precision and optimiser
 CPU_RECIPES = [RECIPES[i] for i in (1, 4, 11, 12)]  # most CPUs take too long to segment in fp16
 HALF_RECIPES = [("segmentation", "iformer", "bf16", "muon"), ("classification", "vit", "fp16", "adamw")]
 
 
-def on_both(cpu_recipes, gpu_recipes):
+def on_both(cpu_recipes, gpu_recipes, real_recipes=()):
     cases = [("cpu", *recipe) for recipe in cpu_recipes]
     cases += [pytest.param("cuda", *recipe, marks=pytest.mark.gpu) for recipe in gpu_recipes]
+    cases += [pytest.param("cuda", *recipe, marks=REAL) for recipe in real_recipes if recipe not in gpu_recipes]
     return pytest.mark.parametrize(("device", "task", "backbone", "precision", "optimizer"), cases)
 
 
@@ -36,9 +44,11 @@ def open_run(tiny_data, tmp_path, device, task, backbone, precision, optimizer):
     return lambda **settings: Run(tiny_data[task], tmp_path / "run", **recipe | quick | settings)
 
 
-@on_both(CPU_RECIPES, RECIPES)
-def test_learns_in_half_precision(open_run, device, precision):
-    run, dtypes = open_run(iterations_per_epoch=60, augmentation="light"), set()
+@on_both(CPU_RECIPES[1::2], CPU_RECIPES[::2], RECIPES)
+def test_learns_in_half_precision(open_run, device, precision, simulation):
+    # A real GPU's kernels are not deterministic, so each of its runs is a new draw, and needs steps to spare.
+    steps = 60 if device == "cpu" or simulation else 240
+    run, dtypes = open_run(iterations_per_epoch=steps, augmentation="light"), set()
     network = run.trainer.network
     network.head.register_forward_hook(lambda module, inputs, output: dtypes.add((output.device.type, output.dtype)))
     weights = run.train()
@@ -51,34 +61,37 @@ def test_learns_in_half_precision(open_run, device, precision):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@on_both(HALF_RECIPES[1:], PAIRS)
-def test_an_ordinary_step_reads_nothing_back(open_run, tmp_path, device):
+@pytest.mark.parametrize("resident", [False, True])
+@on_both([], HALF_RECIPES, PAIRS)
+def test_an_ordinary_step_reads_nothing_back(open_run, tmp_path, resident):
     settings = {"ema_decay": 0.9, "accumulation_steps": 2, "augmentation": "strong", "num_workers": 1}
+    settings["cache_on_device"] = resident
     run = open_run(display=True, iterations_per_epoch=READ_EVERY + 3, **settings)
     trainer, reads, watched = run.trainer, [], []
     checkpointer = Checkpointer(tmp_path / "checkpoints")
     checkpointer.attach(trainer)
-
-    def watch(mode):
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode(mode)
 
     def before_step():
         step = trainer.tally.steps + 1
         # The first steps choose kernels and make the optimiser's state, and the last one validates.
         ordinary = 2 < step < READ_EVERY + 3 and step % READ_EVERY > 0
         watched.append(ordinary)
-        watch("error" if ordinary else "default")
+        torch.cuda.set_sync_debug_mode("error" if ordinary else "default")
 
     trainer.add_event_handler(Events.GET_BATCH_STARTED, before_step)
     trainer.add_event_handler(TrainingEvents.LOSS_READ, lambda: reads.append(trainer.tally.steps))
-    run.at_step(1, lambda: watched.append(trainer.state.batch["image"].is_pinned() if device == "cuda" else True))
+    run.at_step(
+        1,
+        lambda: watched.append(
+            trainer.state.batch["image"].is_cuda if resident else trainer.state.batch["image"].is_pinned()
+        ),
+    )
     try:
         checkpointer.train()
     finally:
-        watch("default")
+        torch.cuda.set_sync_debug_mode("default")
     assert reads == [READ_EVERY, READ_EVERY + 3]
-    assert sum(watched) == READ_EVERY  # the pinned batch, and every ordinary step
+    assert sum(watched) == READ_EVERY  # the batch in its place, and every ordinary step
 
 
 @on_both([*HALF_RECIPES, RECIPES[6]], [RECIPES[i] for i in (0, 1, 14, 15)])
@@ -121,7 +134,7 @@ def test_resuming_restores_the_whole_state(open_run, device):
     assert (folder / "eval" / "summary.json").is_file()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=REAL)])
 def test_stitching_falls_back_to_the_cpu(device, capsys, monkeypatch):
     """On a GPU the allocator is really short of memory: the logits take 256 MiB, and 128 are left."""
     network, image = torch.nn.Conv3d(1, 32, 1).to(device).requires_grad_(False), torch.randn(1, 1, 128, 128, 128)
@@ -129,7 +142,12 @@ def test_stitching_falls_back_to_the_cpu(device, capsys, monkeypatch):
     inferer = inferers.WindowInferer(None, (32, 32, 32), overlap=0)
     monkeypatch.setitem(inferers.BATCH_VOXELS, device, 32**3)
     if device == "cuda":
+        # Earlier tests' engines are in reference cycles, and memory that is reserved but free would hold the logits.
+        gc.collect()
         torch.cuda.empty_cache()
+        ballast = []
+        while torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**27 and len(ballast) < 1000:
+            ballast.append(torch.empty(2**26, dtype=torch.uint8, device=device))
         allowed = torch.cuda.memory_reserved() + 2**27
         torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
     else:
@@ -147,3 +165,53 @@ def test_stitching_falls_back_to_the_cpu(device, capsys, monkeypatch):
     assert logits.device.type == "cpu"
     assert (logits - expected).abs_().max() < 0.02  # a GPU multiplies in TF32
     assert "Stitching on the CPU" in capsys.readouterr().err
+
+
+TABLE_TASKS = {
+    "regression": {"task": "regression", "label_column": "level", "mask_column": "mask"},
+    "multilabel": {"label_column": ["dark", "bright"]},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [*TASKS, *TABLE_TASKS])
+def test_every_task_trains_resumes_validates_and_predicts(tiny_data, table, tmp_path, kind, simulation):
+    data = tiny_data.get(kind, table)
+    settings = {"device": "cuda", "spacing": 1.2, "mirror_axes": [1], **TABLE_TASKS.get(kind, {})}
+    with pytest.raises(Interrupted):
+        Run(data, tmp_path / "run", **settings).signal_at(5).finish()
+    run = Run(data, tmp_path / "run", **settings)
+    folder = run.finish()
+    assert run.trainer.loader.resident and all(entry["score"] is not None for entry in run.trainer.tally.history)
+    if simulation:  # a real GPU's kernels are not deterministic
+        assert_identical(saved_weights(folder), Run(data, tmp_path / "whole", **settings).train())
+    results = [medvit.predict(folder, data, tmp_path / name, device=name, precision="fp32") for name in ("cuda", "cpu")]
+    if kind == "segmentation":
+        ours, theirs = (np.stack([read_file(path).data for path in sorted(each.glob("*.gz"))]) for each in results)
+        assert (ours == theirs).mean() > 0.99
+    else:
+        prefix = RunFolder(folder).task.prefix
+        tables = [read_own_table(each / "predictions.csv") for each in results]
+        ours, theirs = ([float(row[key]) for row in rows for key in row if key.startswith(prefix)] for rows in tables)
+        assert ours and ours == pytest.approx(theirs, rel=0.02, abs=0.01)
+
+
+@pytest.mark.gpu
+def test_a_larger_scan_makes_the_host_wait_no_more_often(trained, tmp_path, simulation):
+    if simulation is None:
+        pytest.skip("only the simulation counts waits")
+    counts = []
+    for length in (24, 60):
+        synthetic.save(
+            tmp_path / f"scans/{length}.nii",
+            synthetic.scan(np.random.default_rng(0), shape=(length,) * 3)[0],
+            np.diag([0.8, 0.8, 0.8, 1]),
+        )
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(inferers.BATCH_VOXELS, "cuda", 4 * 16**3)
+            simulation.waits.clear()
+            medvit.predict(
+                trained(), tmp_path / f"scans/{length}.nii", tmp_path / "out", device="cuda", precision="fp32"
+            )
+        counts.append(len(simulation.waits))
+    assert counts[0] == counts[1] > 0

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from medvit.engines.optimizers import Muon, create_optimizer, gram_newton_schulz, newton_schulz
+from medvit.engines.optimizers import Muon, create_optimizer
+from medvit.engines.orthogonal import gram_newton_schulz, newton_schulz
 from medvit.errors import MedvitError
 from medvit.networks import create_model
 from tests import synthetic

@@ -167,10 +167,10 @@ def reachable(name):
 
 
 def test_real_dinov2_in_2d_and_inflated():
-    from transformers import Dinov2Model
+    transformers = pytest.importorskip("transformers")
 
     name = reachable("facebook/dinov2-small")
-    reference, x = Dinov2Model.from_pretrained(name).eval(), torch.randn(1, 3, 224, 224)
+    reference, x = transformers.Dinov2Model.from_pretrained(name).eval(), torch.randn(1, 3, 224, 224)
     expected = reference(x).last_hidden_state
     for options in ({}, {"layer_scale": 1.0}):
         network = create_model("vit_small", "classification", 3, 2, (224, 224), patch_size=14, **options).eval()
@@ -188,10 +188,10 @@ def test_real_dinov2_in_2d_and_inflated():
 
 
 def test_real_vit_base():
-    from transformers import ViTForImageClassification
+    transformers = pytest.importorskip("transformers")
 
     name = reachable("google/vit-base-patch16-224")
-    reference, x = ViTForImageClassification.from_pretrained(name).eval(), torch.randn(1, 3, 224, 224)
+    reference, x = transformers.ViTForImageClassification.from_pretrained(name).eval(), torch.randn(1, 3, 224, 224)
     network = create_model("vit_base", "classification", 3, 1000, (224, 224)).eval()
     report = load_pretrained(network, name)
     assert report.resized == report.new == report.unused == ()
@@ -204,10 +204,12 @@ def test_real_vit_base():
 
 @pytest.fixture
 def hub_folder(tmp_path):
-    from transformers import ViTConfig, ViTModel
+    transformers = pytest.importorskip("transformers")
 
     sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
-    reference = trained(ViTModel(ViTConfig(image_size=[8, 12], patch_size=4, layer_norm_eps=0.01, **sizes)))
+    reference = trained(
+        transformers.ViTModel(transformers.ViTConfig(image_size=[8, 12], patch_size=4, layer_norm_eps=0.01, **sizes))
+    )
     reference.save_pretrained(tmp_path / "hub")
     return reference, tmp_path / "hub"
 

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from medvit.errors import MedvitError
-from medvit.transforms.augment import STRENGTHS, Augment
+from medvit.transforms.augment import Augment
+from medvit.transforms.variation import STRENGTHS
 from tests.plans import plan_with
 
 SEEDS = list(range(12))

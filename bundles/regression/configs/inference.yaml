@@ -19,6 +19,7 @@ in_channels: 1
 num_classes: 2
 roi_size: [96, 96, 96]
 strides: null
+window_size: false
 
 # --- Components ---
 initialize:
@@ -36,6 +37,7 @@ network_def:
   img_size: "@roi_size"
   halvings: "@strides"
   model_args: "@model_args"
+  window: "@window_size"
 preprocessing:
   _target_: Compose
   transforms:

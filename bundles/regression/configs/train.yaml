@@ -19,10 +19,11 @@ roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where
 spacing: auto  # in mm; auto is the finest at which whole scans fit
 normalization: auto  # zscore, ct or none, or a list with one for each channel
 mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could make labels wrong
+window_size: auto  # learn from parts of this size, and weigh their answers; false for whole scans
 plan_file: null  # an edited plan.json, used in place of planning
 
 # --- Model ---
-model: auto  # a preset's name; auto is iformer_tiny
+model: auto  # a preset's name; auto is iformer_tiny, or iformer_nano with windows
 model_args: {}  # replaces arguments of the preset
 pretrained: null  # starting weights: a file, a run folder or a Hugging Face name
 freeze_backbone: false  # train only the head or decoder
@@ -54,9 +55,10 @@ tta: true  # average the final predictions over the plan's mirror_axes
 # --- Machine ---
 device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
 precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, but a CPU predicts in fp32
-compile: false  # use torch.compile; its start-up counts towards max_minutes
+compile: auto  # true, false or graphs; auto compiles where medvit doctor found that it repays its start-up
 activation_checkpointing: false  # recompute each block in the backward pass, to save memory
-num_workers: auto  # loader processes; auto is none on a CPU and up to 4 for a GPU
+num_workers: auto  # loader processes; auto is none on a CPU, and for a GPU as many as keep it busy
+cache_on_device: auto  # keep the prepared cases on the GPU; auto does where they fit and num_workers is auto
 checkpoint_minutes: 10  # save at least this often
 bundle_root: .  # MONAI requires it; training does not read it
 
@@ -80,6 +82,7 @@ network_def:
   img_size: "@roi_size"
   halvings: "@strides"
   model_args: "@model_args"
+  window: "@window_size"
 preprocessing:
   _target_: Compose
   transforms:
@@ -110,6 +113,7 @@ train:
   preprocessing: {_target_: Compose, transforms: []}
   dataset:
     _target_: medvit.data.sampling.VolumeStream
+    window: "@window_size"
     data: $@experiment.split.train
     cache: "@cache"
     plan: "@plan"
@@ -122,10 +126,13 @@ train:
     batch_size: "@batch_size"
     accumulation_steps: "@accumulation_steps"
     num_workers: "@num_workers"
+    max_workers: $@experiment.max_workers
+    on_device: "@cache_on_device"
   augmentation:
     _target_: medvit.transforms.augment.Augment
     plan: "@plan"
     level: "@augmentation"
+    size: "@window_size"
     changes: {zoom: 0.0}  # a target may be a size
   inferer: {_target_: SimpleInferer}
   handlers:
@@ -162,6 +169,7 @@ train:
     accumulation_steps: "@accumulation_steps"
     max_grad_norm: "@max_grad_norm"
     compile: "@compile"
+    may_split: $@experiment.batch_is_planned
     seed: "@seed"
     train_handlers: "@train::handlers"
 

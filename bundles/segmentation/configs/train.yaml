@@ -61,9 +61,10 @@ surface_tolerance_mm: 1.0  # for surface Dice
 # --- Machine ---
 device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
 precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, but a CPU predicts in fp32
-compile: false  # use torch.compile; its start-up counts towards max_minutes
+compile: auto  # true, false or graphs; auto compiles where medvit doctor found that it repays its start-up
 activation_checkpointing: false  # recompute each block in the backward pass, to save memory
-num_workers: auto  # loader processes; auto is none on a CPU and up to 4 for a GPU
+num_workers: auto  # loader processes; auto is none on a CPU, and for a GPU as many as keep it busy
+cache_on_device: auto  # keep the prepared cases on the GPU; auto does where they fit and num_workers is auto
 checkpoint_minutes: 10  # save at least this often
 bundle_root: .  # MONAI requires it; training does not read it
 
@@ -137,6 +138,8 @@ train:
     batch_size: "@batch_size"
     accumulation_steps: "@accumulation_steps"
     num_workers: "@num_workers"
+    max_workers: $@experiment.max_workers
+    on_device: "@cache_on_device"
     stages: "@patch_stages"
   augmentation:
     _target_: medvit.transforms.augment.Augment
@@ -177,6 +180,7 @@ train:
     accumulation_steps: "@accumulation_steps"
     max_grad_norm: "@max_grad_norm"
     compile: "@compile"
+    may_split: $@experiment.batch_is_planned
     seed: "@seed"
     train_handlers: "@train::handlers"
 

@@ -1,36 +1,52 @@
 """The regression task."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import numpy as np
-from torch import Tensor
+from pydantic import BeforeValidator, WrapValidator
+from torch import Tensor, nn
 
+from medvit.console import times
+from medvit.data.body import box_shape
 from medvit.data.case import Case, Manifest
-from medvit.data.plan import Plan, Target
+from medvit.data.plan import Plan, Size, Target
 from medvit.data.survey import Facts
-from medvit.errors import abridge
+from medvit.errors import MedvitError, abridge
 from medvit.metrics.cautions import unlearnt_warnings
 from medvit.metrics.headlines import Headline
+from medvit.networks.regressor import Regressor
 from medvit.reports.markdown import escape
-from medvit.tasks.options import Options
+from medvit.tasks.options import AUTO, OR_AUTO, Options, as_three, as_word
 from medvit.tasks.regression.numbers import parse_numbers
 from medvit.tasks.regression.report import report_content
 from medvit.tasks.regression.scores import ERRORS, PREDICTED, mae_statistic, summarize_errors
-from medvit.tasks.task import Focus, Rows, Summary, register_task
+from medvit.tasks.task import Focus, Rows, Sampling, Summary, register_task
 from medvit.tasks.whole_scan.columns import TRUE, ColumnTask
 
 MAX_STRATA = 10
 MAX_HELD = 1.5  # of the 95th percentile of the scans' sizes
+MIN_WINDOWED_SIDE = 72  # a shorter axis is kept whole
+MAX_WINDOWED_CASES = 1000  # with more, whole scans are less easily learnt by heart
+WINDOW_MODEL = "iformer_nano"
+
+
+def _or_off(value: Any, check: Callable) -> Any:
+    return False if value is False or as_word(value) == "false" else check(value)
+
+
+class RegressionOptions(Options, frozen=True):
+    window_size: Annotated[Size, BeforeValidator(as_three), WrapValidator(_or_off), OR_AUTO] | None = None
 
 
 @register_task
-class Regression(ColumnTask[Options]):
+class Regression(ColumnTask[RegressionOptions]):
     name = head = "regression"
     prefix, curves = PREDICTED, tuple(ERRORS)
     headline = Headline("mae", "mean absolute error", mae_statistic, TRUE, lower_is_better=True, span=math.inf)
     output_format = ("tuples", "regression")
+    options_type = RegressionOptions
     parse = staticmethod(parse_numbers)
 
     def strata(self, cases: Sequence[Case], most: int) -> list[str]:
@@ -58,6 +74,30 @@ class Regression(ColumnTask[Options]):
     def held_extent(self, extents: np.ndarray) -> np.ndarray:
         """All but far outliers, since shrinking a scan would change a target that is a size."""
         return np.minimum(extents.max(0), MAX_HELD * super().held_extent(extents))
+
+    def sampling(self, plan: Plan, cases: int, multiple: Sequence[int] | None) -> Sampling:
+        window: Any = self.options.window_size
+        reasons = []
+        if window == AUTO:
+            steps = zip(plan.roi_size, multiple or plan.roi_size, strict=True)
+            window = tuple(math.ceil(n / 2 / step) * step if n >= MIN_WINDOWED_SIDE else n for n, step in steps)
+            if window == plan.roi_size or plan.mask_column or cases > MAX_WINDOWED_CASES:
+                return Sampling(plan.roi_size, {"window_size": False})
+            reasons = [
+                f"window_size: {times(window)}, as {cases} whole scans would be learnt by heart. If the target is the "
+                "size or place of one finding, false is better."
+            ]
+        if not window:
+            return Sampling(plan.roi_size)
+        if multiple is None:
+            raise MedvitError("window_size needs medvit's own head, loss, sampling and augmentation. Set it to false.")
+        if np.greater(window, plan.roi_size).any():
+            raise MedvitError(f"window_size is {times(window)}, and roi_size only {times(plan.roi_size)}. Lower it.")
+        return Sampling(window, {"window_size": window, "model": WINDOW_MODEL}, reasons)
+
+    def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
+        boxes = network.boxes(plan.roi_size) if isinstance(network, Regressor) else []
+        return len(cases) * (sum(math.prod(box_shape(box)) for box, _ in boxes) or math.prod(plan.roi_size))
 
     def plan_targets(self, names: Sequence[str], values: np.ndarray) -> dict[str, Any]:
         scales = zip(names, np.nanmean(values, 0), np.nanstd(values, 0), strict=True)

@@ -13,16 +13,27 @@ from medvit.tasks.regression.report import column_figures
 from medvit.tasks.regression.scores import errors
 from medvit.tasks.whole_scan.columns import ColumnScorer, MaskedLoss
 
+DOUBT_WEIGHT = 0.05
+DOUBTED_ERRORS = (0.01, 4.0)  # squared; the bounds keep one case from ruling a step
+
 
 class RegressionLoss(MaskedLoss):
-    """Smooth L1 on standardised targets: the absolute error, rounded off below `beta` standard deviations."""
+    """Smooth L1 on standardised targets: the squared error up to `beta` standard deviations, and the absolute beyond.
 
-    def __init__(self, beta: float = 0.1) -> None:
+    Outputs past the targets' number are a windowed `Regressor`'s doubts. They learn the errors, by Gauss's likelihood.
+    """
+
+    def __init__(self, beta: float = 1.0) -> None:
         super().__init__()
         self.beta = beta
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.smooth_l1_loss(outputs, targets, reduction="none", beta=self.beta)
+        answers, doubts = outputs[:, : targets.shape[1]], outputs[:, targets.shape[1] :]
+        loss = F.smooth_l1_loss(answers, targets, reduction="none", beta=self.beta)
+        if not doubts.shape[1]:
+            return loss
+        excess = (answers.detach() - targets).square().clamp(*DOUBTED_ERRORS).log() - doubts
+        return loss + DOUBT_WEIGHT * (excess.exp() - excess - 1)
 
 
 class ErrorScorer(ColumnScorer):

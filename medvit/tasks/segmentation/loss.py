@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from medvit.data.plan import Plan
-from medvit.engines.trainer import Loss
+from medvit.engines.step import Loss
 from medvit.networks.segmenter import has_wide_head
 
 SMOOTH = 1e-5
@@ -26,7 +26,7 @@ class SegmentationLoss(Loss):
 
     Args:
         balance: the weight of a further cross-entropy in which each structure counts alike, whatever its size. Dice
-            has no gradient for a class that is never predicted, and this brings it back. It fades with `progress`.
+            has no gradient for a class that is never predicted, and this brings it back. It fades over the run.
     """
 
     def __init__(self, plan: Plan, dice_weight: float = 1.0, balance: float = 0.0) -> None:
@@ -34,8 +34,14 @@ class SegmentationLoss(Loss):
         self.regions, self.dice_weight, self.balance = bool(plan.regions), dice_weight, balance
         self.ignores = plan.ignore_label is not None
         self.in_chunks = not self.regions and plan.num_classes > MAX_DENSE_CLASSES
+        self.compiles = not self.in_chunks
         self.membership: Tensor
+        self.fade: Tensor  # a tensor, since a compiled graph would take a number for a constant
+        self.register_buffer("fade", torch.tensor(float(balance)), persistent=False)
         self.register_buffer("membership", torch.tensor(plan.membership).T.float(), persistent=False)
+
+    def follow(self, progress: float) -> None:
+        self.fade.fill_(self.balance * (1 - progress))
 
     def head_of(self, network: nn.Module) -> nn.Linear | None:
         own = type(self) is SegmentationLoss  # a subclass may expect logits
@@ -54,7 +60,7 @@ class SegmentationLoss(Loss):
             return loss
         present = (true > 0).sum(1).clamp_min(min(true.shape[1], BALANCE_CLASSES))
         balanced = (surprise / (true + BALANCE_VOXELS)).sum(1) / present
-        return loss + self.balance * (1 - self.progress) * balanced.mean()
+        return loss + self.fade * balanced.mean()
 
     def _sums(self, logits: Tensor, labels: Tensor) -> Sums:
         """The cross-entropy. Then for each sample and structure: the overlap, both sizes, and its voxels' entropy."""

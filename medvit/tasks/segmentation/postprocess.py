@@ -31,7 +31,7 @@ def to_classes(probabilities: Tensor, plan: Plan) -> Tensor:
         return probabilities.max(0).indices
     if not plan.paints_regions:
         # The class whose regions are the likeliest, of those that the masks can hold.
-        members = torch.tensor(plan.membership, dtype=probabilities.dtype, device=probabilities.device)
+        members = torch.tensor(plan.membership).to(probabilities, non_blocking=True)
         return torch.einsum("cr,r...->c...", members, probabilities.logit(1e-6)).max(0).indices
     classes = torch.zeros_like(probabilities[0], dtype=torch.long)
     for index, region in zip(plan.region_classes, probabilities, strict=True):
@@ -84,12 +84,14 @@ class RestoreMask:
         # The strongest logit is the most probable class, unless probabilities are blended first.
         if kept is not None or self.plan.regions or data["image"].shape[-3:] != geometry.kept_shape:
             pieces = (to_probabilities(piece, self.plan) for piece in pieces)
-        row = 0
+        row, decided = 0, []
         for piece in resize_stream(pieces, data["image"].shape[-3], geometry.kept_shape):
             rows = slice(row, row := row + piece.shape[1])
-            mask[body][rows] = self.values[to_classes(piece, self.plan).cpu().numpy()]
+            decided.append(to_classes(piece, self.plan).short())
             if kept is not None:
                 kept[:, *body][:, rows] = piece.cpu().numpy()
+        for plane, classes in zip(mask[body], torch.cat(decided).cpu().numpy(), strict=True):
+            plane[...] = self.values[classes]
         removed_ml = {}
         if self.largest_component:
             whole, mask = mask, keep_largest(mask, self.largest_component)

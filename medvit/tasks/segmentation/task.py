@@ -119,8 +119,8 @@ class Segmentation(Task[SegmentationOptions]):
     def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
         return unpaintable_regions(plan) + (outside_the_body(facts) if plan.crop else [])
 
-    def batch_size(self, voxels: int, on_gpu: bool) -> int:
-        return min(max(2**19 // voxels, 2), 8) if on_gpu else 2
+    def batch_size(self, voxels: int, busy_voxels: int) -> int:
+        return min(max(busy_voxels // voxels, 2), 8)
 
     def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
         windows = WindowInferer(

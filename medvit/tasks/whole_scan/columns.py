@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from medvit.data.case import CELLS, Case, Columns, Manifest
 from medvit.data.listing import cell_text
 from medvit.data.manifests import read_manifest
 from medvit.data.plan import Plan
 from medvit.data.planner import Wishes
+from medvit.engines.step import Loss
 from medvit.engines.validation import Scorer
 from medvit.errors import MedvitError, abridge
 from medvit.io.tables import column_key
@@ -115,7 +116,7 @@ def read_columns(rows: Sequence[Mapping[str, Any]], prefix: str) -> tuple[list[s
     return names, truth, answers
 
 
-class MaskedLoss(nn.Module, ABC):
+class MaskedLoss(Loss, ABC):
     """The mean over each sample's known targets, so that it does not depend on how a batch is divided."""
 
     @abstractmethod

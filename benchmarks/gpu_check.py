@@ -1,0 +1,96 @@
+"""`make gpu-check`: all that a GPU has to show, in under ten minutes and without a network.
+
+Each stage has a time limit, and writes its own file into the results folder as it goes. One that fails or runs out of
+time does not stop the others. Without a GPU it is a rehearsal, whose results go to a temporary folder.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from benchmarks import timing
+from benchmarks.accuracy import HIPPOCAMPUS, OPENKBP
+from medvit.atomic import write_json
+
+ROOT = Path(__file__).parents[1]
+# The most seconds for each stage, the most telling first. They add up to under ten minutes.
+LIMITS = {"tests": 170, "doctor": 45, "step": 80, "hippocampus": 145, "openkbp": 150}
+MINUTES = 1.75  # of training, so that with preparation and scores a run is near two
+REHEARSAL_FACTOR = 4
+SETS = {"hippocampus": HIPPOCAMPUS, "openkbp": OPENKBP}
+
+
+def stages(data: Path | None, folder: Path, name: str, rehearsal: bool) -> Iterator[tuple[str, list[object]]]:
+    """Each stage's module and arguments."""
+    tests = ["tests/engines", "tests/networks/test_ops.py", "tests/transforms", "tests/test_pretend_cuda.py"]
+    only = ["-k", "planted or on_the_host"] if rehearsal else ["--numprocesses", "auto", "--maxprocesses", 6]
+    yield "tests", ["pytest", "-m", "gpu", "-v", "--tb=short", *only, *tests]
+    yield "doctor", ["medvit", "doctor", "--minutes", 0, "--output", folder / f"doctor_{name}.json"]
+    brief = ["--repeats", 1, "--training_only"] if rehearsal else ["--repeats", 5]
+    yield "step", ["benchmarks.step", "--only", "segmentation", *brief, "--output", folder / f"step_{name}.json"]
+    minutes, output = ["--minutes", 0.1 if rehearsal else MINUTES], ["--output", folder / f"accuracy_{name}.json"]
+    real = [trial for trial in ("hippocampus", "openkbp") if data and (data / SETS[trial]).is_dir()]
+    for trial in real[: 1 if rehearsal else None]:
+        yield trial, ["benchmarks.accuracy", data, "--only", f"gpu_check/{trial}", *minutes, *output]
+    if not real:
+        yield "hippocampus", ["benchmarks.accuracy", ROOT, "--only", "gpu_check/phantoms", *minutes, *output]
+
+
+def run_stage(command: list[object], log: Path, limit: float, rehearsal: bool) -> str:
+    environment = {
+        **os.environ,
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "STEP_SIDE": "64" if rehearsal else "96",
+    }
+    with log.open("w") as file:
+        words = [sys.executable, "-m", *map(str, command)]
+        process = subprocess.Popen(words, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True)
+        try:
+            return "failed" if process.wait(limit) else "passed"
+        except subprocess.TimeoutExpired:
+            return "out of time"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", type=Path, help="holds Task04_Hippocampus or openkbp; else phantoms serve")
+    parser.add_argument("--simulate", action="store_true", help="rehearse on the simulated GPU")
+    parser.add_argument("--only", nargs="+", choices=LIMITS, default=list(LIMITS))
+    args = parser.parse_args()
+    if args.data and not any((args.data / name).is_dir() for name in SETS.values()):
+        parser.error(f"{args.data} holds neither {' nor '.join(SETS.values())}")
+    rehearsal = args.simulate or not torch.cuda.is_available()
+    hardware = timing.hardware("cpu" if rehearsal else "cuda")
+    name = timing.result_path("", hardware).stem.lstrip("_")
+    folder = Path(tempfile.mkdtemp(prefix="medvit-rehearsal-")) if rehearsal else timing.RESULTS
+    logs = ROOT / "runs" / time.strftime("gpu-check-%Y%m%d-%H%M%S")
+    logs.mkdir(parents=True)
+    print(f"{'A rehearsal, which measures nothing. ' * rehearsal}Results go to {folder}, and logs to {logs}.")
+    report: dict = {"hardware": hardware, "stages": {}}
+    for stage, command in stages(args.data and args.data.resolve(), folder, name, rehearsal):
+        if stage in args.only:
+            start, log = time.monotonic(), logs / f"{stage}.log"
+            command = ["tests.pretend_cuda"] * (args.simulate and stage != "tests") + command
+            result = run_stage(command, log, LIMITS[stage] * (REHEARSAL_FACTOR if rehearsal else 1), rehearsal)
+            failed = [line.split("FAILED ")[1] for line in log.read_text().splitlines() if "FAILED tests" in line]
+            report["stages"][stage] = {"result": result, "seconds": round(time.monotonic() - start), "failed": failed}
+            write_json(folder / f"gpu-check_{name}.json", report)
+            print(f"{stage}: {result} in {report['stages'][stage]['seconds']} s", flush=True)
+    sys.exit(any(stage["result"] != "passed" for stage in report["stages"].values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+imports: [$import benchmarks.small_cnn]
+model: small_cnn

@@ -1,0 +1,130 @@
+"""`medvit doctor`: describe this machine, check its device against the CPU, and time what training would guess."""
+
+import math
+import platform
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from medvit.atomic import write_json
+from medvit.console import say
+from medvit.data.parallel import count_cores
+from medvit.engines.checkup import Check, check_augmentation, check_operations, check_step
+from medvit.engines.loader import SHARED_MEMORY
+from medvit.engines.profile import Profile, name_of, profile_path
+from medvit.engines.runtime import choose_device, choose_precision, keep_freed_memory
+from medvit.engines.speed import total_memory
+from medvit.engines.trials import NEARLY_BEST, TrialStep, quickest, time_batches, time_compiling, time_depthwise
+from medvit.errors import MedvitError, RunError, in_brief
+from medvit.networks.ops import DEPTHWISE_ROUTE
+from medvit.networks.presets import USUAL_MODEL
+from medvit.runs.bundle_files import versions
+from medvit.tasks.options import AUTO
+
+SIDES = {"cpu": 48, "cuda": 96}  # of the timed patches
+BATCH = 2
+MIN_COMPILE_SECONDS = 15  # with less left, it is not tried
+SPARE_SECONDS = 20  # for starting and ending
+MAX_COMPILED_ERROR = 0.3
+
+
+def doctor(output: Path, device_name: str = AUTO, minutes: float = 2.0) -> Path:
+    """Writes the report to `output`. A mismatch then raises, and leaves training without a profile."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device_name) or not 0 <= minutes < math.inf:
+        raise MedvitError("Give --device as auto, cpu, cuda or cuda:1, and --minutes as a number from 0 up.")
+    if output.exists() and not (output.is_file() and b'"medvit_doctor"' in output.read_bytes()[:40]):
+        raise MedvitError(f"{output} exists, and is no report of medvit doctor's. Choose another --output.")
+    deadline, device = time.monotonic() + 60 * minutes - SPARE_SECONDS, choose_device(device_name)
+    keep_freed_memory()
+    report: dict[str, Any] = {"medvit_doctor": 1, "versions": versions(), "machine": _describe(device)}
+    for key, value in (report["versions"] | report["machine"]).items():
+        say(f"{key:<18}{value}")
+    checks, failures = _check(device)
+    report |= {"checks": [{**asdict(check), "passed": check.passed} for check in checks], "failures": failures}
+    write_json(output, report)
+    if not failures:
+        report |= _time(device, deadline)
+        write_json(output, report)
+    if failures := failures + report.get("mismatches", []):
+        profile_path(device).unlink(missing_ok=True)
+        listed = "".join(f"\n  - {failure}" for failure in failures)
+        raise RunError(f"This device does not compute what the CPU does. Do not train on it; send in {output}.{listed}")
+    write_json(profile_path(device), report["profile"])
+    say(f"Training on this device now uses these results. To report them, send in {output}.")
+    return output
+
+
+def _describe(device: torch.device) -> dict[str, Any]:
+    return {
+        "system": platform.platform(),
+        "device": name_of(device),
+        **({"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} if device.type == "cuda" else {}),
+        "cores": count_cores(),
+        "threads": torch.get_num_threads(),
+        "device_memory_gb": round(total_memory(device) / 1e9, 1),
+        "host_memory_gb": round(total_memory(torch.device("cpu")) / 1e9, 1),
+        "shared_memory_gb": round(shutil.disk_usage(SHARED_MEMORY).free / 1e9, 3) if SHARED_MEMORY.is_dir() else None,
+    }
+
+
+def _precisions(device: torch.device) -> list[str]:
+    return list(dict.fromkeys([choose_precision(AUTO, device, training=True), "fp32"]))
+
+
+def _without_paths(text: str) -> str:
+    return re.sub(r"""(?:[A-Za-z]:)?[/\\][^\s'"]*[/\\][^\s'"]*""", "<path>", text)
+
+
+def _check(device: torch.device) -> tuple[list[Check], list[str]]:
+    groups = {"augmentation": check_augmentation(device)}
+    for precision in _precisions(device):
+        groups[f"operations, {precision}"] = check_operations(device, precision)
+        groups |= {f"{model}, {precision}": check_step(device, precision, model) for model in (USUAL_MODEL, "vit_tiny")}
+    checks, failures = [], []
+    for name, group in groups.items():
+        try:
+            for check in group:
+                checks.append(check)
+        except RuntimeError as error:
+            failures.append(f"{name}: {_without_paths(in_brief(error))}")
+    failures += [f"{c.name}: off by {c.error:.2g}, and the limit is {c.limit:.2g}" for c in checks if not c.passed]
+    say(f"\n{sum(check.passed for check in checks)} of {len(checks)} checks against the CPU passed.")
+    return checks, failures
+
+
+def _time(device: torch.device, deadline: float) -> dict[str, Any]:
+    def show(what: str, times: Mapping[Any, float]) -> None:
+        say(f"{what:<18}{', '.join(f'{key}: {1e3 * seconds:.0f} ms' for key, seconds in times.items())}")
+
+    side, precisions = SIDES[device.type], _precisions(device)
+    say(f"Timing steps of {USUAL_MODEL} on {BATCH} patches of {side}³.")
+    show("precision", by_precision := {name: TrialStep(device, name, BATCH, side).seconds() for name in precisions})
+    precision = quickest(by_precision, precisions[0])
+    show("depthwise", by_route := time_depthwise(device, precision, BATCH, side))
+    depthwise = quickest(by_route, DEPTHWISE_ROUTE.get(device.type, "plain"))
+    show(f"a {side // 2}³ in a batch", by_batch := time_batches(device, precision, side // 2))
+    busy = next(batch for batch, seconds in by_batch.items() if NEARLY_BEST * seconds <= min(by_batch.values()))
+    profile = {"precision": precision, "depthwise": depthwise, "busy_voxels": busy * (side // 2) ** 3}
+    profile |= {"step_voxels": BATCH * side**3, "step_seconds": by_route[depthwise]}
+    left, mismatches = deadline - time.monotonic(), []
+    compiling: dict[str, Any] = {"failure": "There was no time left for it. Give more with --minutes."}
+    if left >= MIN_COMPILE_SECONDS:
+        say(f"Compiling, for up to {left:.0f} s.")
+        compiling = time_compiling(left, str(device), precision, depthwise, BATCH, side)
+    if "failure" in compiling:
+        compiling["failure"] = _without_paths(compiling["failure"])
+        say(f"{'compile':<18}stays off. {compiling['failure']}")
+    elif not compiling["error"] <= MAX_COMPILED_ERROR:
+        mismatches.append(f"the compiled gradient is off by {compiling['error']:.2g}")
+    else:
+        say(f"{'compile':<18}{compiling['speedup']:.2f} times as fast, after {compiling['start_up_seconds']:.0f} s")
+        profile |= {"compile_mode": compiling["mode"], "compile_speedup": compiling["speedup"]}
+        profile |= {"compile_seconds": compiling["start_up_seconds"]}
+    times = {"precision": by_precision, "depthwise": by_route, "sample_by_batch": by_batch, "compile": compiling}
+    return {"seconds": times, "mismatches": mismatches, "profile": Profile.model_validate(profile).model_dump()}

@@ -1,0 +1,29 @@
+"""What passes between the trainer and a task within a step."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+
+class StepOutput(dict):
+    """A step's output. Logits that the loss did without are made when a handler asks for them."""
+
+    logits: Callable[[], Tensor]
+
+    def __missing__(self, key: str) -> Tensor:
+        if key != "pred":
+            raise KeyError(key)
+        return self.setdefault(key, self.logits())
+
+
+class Loss(nn.Module):
+    """A loss that knows of the trainer. Any other callable serves as a loss too."""
+
+    compiles = True  # along with the network
+
+    def follow(self, progress: float) -> None:
+        """Before each step, with the share of the budget that is spent."""
+
+    def head_of(self, network: nn.Module) -> nn.Linear | None:
+        """The network's last layer, if this loss would rather be called with features, labels and that layer."""
+        return None

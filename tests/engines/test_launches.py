@@ -1,0 +1,93 @@
+"""What a GPU's speed will depend on, counted on a CPU: operations, and whole graphs."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from medvit.engines.optimizers import create_optimizer
+from medvit.networks.factory import create_model
+from medvit.transforms.augment import Augment
+from tests.engines.runs import BACKBONES, Run
+from tests.plans import plan_with
+
+
+class Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("model", ["iformer_tiny", "iformer_nano", "vit_tiny"])
+def test_a_muon_update_takes_at_most_half_the_operations_of_a_pass(model):
+    network = create_model(model, img_size=(32,) * 3)
+    optimizer = create_optimizer(network, "muon", 1e-3, 0.05, batched=True)
+    optimizer.found_inf = torch.zeros(())
+    for _ in range(2):  # the first lays the matrices out
+        with Counting() as passes:
+            network(torch.randn(2, 1, 32, 32, 32)).square().mean().backward()
+        with Counting() as update:
+            optimizer.step()
+    assert update.count <= min(passes.count, 509) / 2
+
+
+def test_batched_muon_moves_as_the_plain_one_and_shares_its_checkpoints():
+    torch.manual_seed(0)
+    start = create_model("iformer_nano", img_size=(32,) * 3)
+    networks = [copy.deepcopy(start) for _ in range(2)]
+    optimizers = [
+        create_optimizer(each, "muon", 1e-2, 0.1, 0.9, batched)
+        for each, batched in zip(networks, (True, False), strict=True)
+    ]
+    for step in range(4):
+        for ours, theirs in zip(*(each.parameters() for each in networks), strict=True):
+            ours.grad = torch.randn_like(ours)
+            theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+        if step == 1:
+            for optimizer, state in zip(
+                optimizers, [copy.deepcopy(each.state_dict()) for each in optimizers[::-1]], strict=True
+            ):
+                optimizer.load_state_dict(state)
+    for first, ours, theirs in zip(*(each.parameters() for each in (start, *networks)), strict=True):
+        assert (ours - theirs).norm() <= 0.03 * (theirs - first).norm()  # some processors orthogonalise in bfloat16
+
+
+@pytest.mark.parametrize(("task", "backbone"), [("segmentation", "iformer"), ("regression", "vit")])
+def test_a_step_is_one_graph_for_the_whole_run(tiny_data, table, tmp_path, monkeypatch, task, backbone):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    graphs, compile_ = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda module, mode, **options: compile_(module, backend=backend, fullgraph=True, **options)
+    )
+    settings = {**BACKBONES[backbone], **({"task": task, "label_column": "level"} if task == "regression" else {})}
+    torch.compiler.reset()
+    run = Run(tiny_data.get(task, table), tmp_path, compile=True, **settings)
+    run.train()
+    assert len(graphs) == 2 and run.trainer.tally.steps == 8  # the network's and the loss's
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{}, {"mirror_axes": [0, 1, 2]}, {"mirror_axes": [0], "mirror_pairs": [(1, 2)]}])
+def test_a_batch_is_augmented_on_the_gpu_as_on_the_cpu(changes, monkeypatch):
+    monkeypatch.setattr("medvit.transforms.warp.MIN_UPRIGHT", 2)  # the CPU's two passes only approximate the warp
+    smooth = torch.randn(12, 2, 4, 4, 4, generator=torch.Generator().manual_seed(0))
+    images = torch.nn.functional.interpolate(smooth, (31, 30, 30), mode="trilinear")
+    labels = (images[:, :1] > 0).short() + (images[:, 1:] > 0.3)
+    augment = Augment(plan_with(roi_size=(24, 24, 24), **changes), "strong", {"warp": 0.5}, transpose=True)
+    expected, counts = augment(images, labels, range(12)), []
+    for count in (6, 12):
+        batch = images[:count].cuda(), labels[:count].cuda()
+        with Counting() as operations:
+            found = augment(*batch, range(count))
+        counts.append(operations.count)
+    assert found[0].is_cuda and (found[0].cpu() - expected[0]).abs().mean((1, 2, 3, 4)).max() < 1e-4
+    assert (found[1].cpu() == expected[1]).float().mean((1, 2, 3, 4)).min() > 0.99
+    assert counts[1] <= counts[0] or "mirror_pairs" in changes

@@ -1,0 +1,133 @@
+"""A simulated GPU on a CPU. It finds faults of logic, and says nothing of speed, memory or CUDA's own arithmetic.
+
+Tensors keep their values on the CPU, and their storage is marked as the GPU's. As on a real one, mixing devices is an
+error, and so is a wait for the device under `torch.cuda.set_sync_debug_mode("error")`. It sees calls from Python, and
+not those within torch's own operators or its backward pass.
+
+`python -m tests.pretend_cuda MODULE ARGUMENTS` runs a module under it.
+"""
+
+import runpy
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+GPU = torch.device("cuda", 0)
+MEMORY = 8 * 10**9
+# Their result, or its shape, depends on values, so the host must wait for them.
+READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__", "equal", "allclose"}
+READS |= {"nonzero", "argwhere", "unique", "masked_select", "bincount"}
+CROSS_DEVICE = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to", "result_type", "is_same_size"}
+CROSS_DEVICE |= {"view_as", "expand_as", "reshape_as"}
+PLACES = {"device": GPU, "is_cuda": True, "is_cpu": False}
+
+
+def is_marked(tensor):
+    return getattr(tensor.untyped_storage(), "on_gpu", False)
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def marked(result, on_gpu=True):
+    for tensor in tensors_in(result) if on_gpu else ():
+        tensor.untyped_storage().on_gpu = True
+    return result
+
+
+class PretendCuda(TorchFunctionMode):
+    """`waits` lists each time that the host would have waited."""
+
+    def __init__(self):
+        super().__init__()
+        self.strict, self.waits = False, []
+
+    def wait(self, reason):
+        self.waits.append(reason)
+        if self.strict:
+            raise RuntimeError(f"called a synchronizing CUDA operation ({reason})")
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if name == "__get__":
+            key, on_gpu = getattr(func.__self__, "__name__", ""), is_marked(args[0])
+            return PLACES[key] if on_gpu and key in PLACES else marked(func(*args), on_gpu and key == "grad")
+        if name in ("to", "cuda", "cpu"):
+            return self.move(name, *args, **kwargs)
+        given = tensors_in(args[0]) if name == "__deepcopy__" else tensors_in(args, kwargs)
+        if on_gpu := any(map(is_marked, given)):
+            self.check(name, args, kwargs, given)
+        if kwargs.get("device") is not None and (wanted := torch.device(kwargs["device"]).type) != "meta":
+            was_on_gpu, on_gpu, kwargs["device"] = on_gpu, wanted == "cuda", "cpu"
+            if name in ("tensor", "as_tensor") and on_gpu != was_on_gpu:
+                self.wait("a blocking copy")
+                return marked(func(*args, **kwargs).clone(), on_gpu)
+        elif name == "new_tensor" and on_gpu:
+            self.wait("a blocking copy")
+        result = func(*args, **kwargs)
+        return marked(result, on_gpu and name not in CROSS_DEVICE and "meta" not in str(kwargs.get("device")))
+
+    def move(self, name, tensor, *args, copy=False, **kwargs):
+        device, dtype, queued = torch.device(name) if name != "to" else None, None, False
+        if name == "to":
+            device, dtype, queued, _ = torch._C._nn._parse_to(*args, **kwargs)
+            device = GPU if args and isinstance(args[0], Tensor) and is_marked(args[0]) else device
+        if device is not None and device.type == "meta":
+            return tensor.to(device, dtype)
+        on_gpu = is_marked(tensor) if device is None else device.type == "cuda"
+        if (crosses := on_gpu != is_marked(tensor)) and not queued:
+            self.wait("a blocking copy")
+        return marked(tensor.to(dtype=dtype, copy=copy or crosses, memory_format=kwargs.get("memory_format")), on_gpu)
+
+    def check(self, name, args, kwargs, given):
+        if name in ("numpy", "__array__"):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        from_host = [tensor for tensor in given if not is_marked(tensor) and tensor.ndim]
+        indexes = name in ("__getitem__", "__setitem__") and is_marked(args[0])
+        if from_host and not indexes and name not in CROSS_DEVICE:
+            raise RuntimeError(f"Expected all tensors to be on the same device ({name})")
+        parts = (args[1] if isinstance(args[1], tuple) else args[1:2]) if indexes else ()
+        picks = any(isinstance(part, list) or getattr(part, "dtype", None) == torch.bool for part in parts)
+        copies = from_host and (indexes or name == "copy_") and not kwargs.get("non_blocking")
+        if name in READS or picks or copies:
+            self.wait(name)
+
+
+@contextmanager
+def pretending():
+    mode, group, autocast = PretendCuda(), torch._C._group_tensors_by_device_and_dtype, torch.autocast.__init__
+    answers = {"is_available": True, "device_count": 1, "is_bf16_supported": True, "get_device_name": "Simulated GPU"}
+    answers |= {"get_device_properties": SimpleNamespace(total_memory=MEMORY), "is_current_stream_capturing": False}
+    answers |= dict.fromkeys(["memory_allocated", "max_memory_allocated", "current_device"], 0)
+    answers |= dict.fromkeys(["set_device", "synchronize", "reset_peak_memory_stats", "empty_cache"])
+
+    def group_by_pretended_device(lists, *rest):
+        return {(lists[0][0].device, dtype): found for (_, dtype), found in group(lists, *rest).items()}
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, answer in answers.items():
+            patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        patch.setattr(torch.cuda, "set_sync_debug_mode", lambda level: setattr(mode, "strict", level == "error"))
+        patch.setattr(Tensor, "is_pinned", lambda self: True)
+        patch.setattr(torch.autocast, "__init__", lambda self, device_type, *a, **k: autocast(self, "cpu", *a, **k))
+        for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype):
+            patch.setattr(torch, ask.__name__, lambda *_, ask=ask: ask("cpu"))
+        patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", group_by_pretended_device)
+        with mode:
+            yield mode
+
+
+if __name__ == "__main__":
+    import monai  # noqa: F401  Libraries look for a GPU as they are imported.
+    import torch._dynamo
+
+    del sys.argv[0]
+    with pretending():
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
