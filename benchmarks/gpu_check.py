@@ -6,6 +6,7 @@ time does not stop the others. Without a GPU it is a rehearsal, whose results go
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,8 +24,8 @@ from medvit.atomic import write_json
 
 ROOT = Path(__file__).parents[1]
 # The most seconds for each stage, the most telling first. They add up to under ten minutes.
-LIMITS = {"tests": 170, "doctor": 45, "step": 80, "hippocampus": 145, "openkbp": 150}
-MINUTES = 1.75  # of training, so that with preparation and scores a run is near two
+LIMITS = {"tests": 165, "doctor": 70, "step": 70, "hippocampus": 140, "openkbp": 150}
+MINUTES = 1.6  # of training, so that with preparation and scores a run is near two
 REHEARSAL_FACTOR = 4
 SETS = {"hippocampus": HIPPOCAMPUS, "openkbp": OPENKBP}
 
@@ -33,7 +34,7 @@ def stages(data: Path | None, folder: Path, name: str, rehearsal: bool) -> Itera
     """Each stage's module and arguments."""
     tests = ["tests/engines", "tests/networks/test_ops.py", "tests/transforms", "tests/test_pretend_cuda.py"]
     only = ["-k", "planted or on_the_host"] if rehearsal else ["--numprocesses", "auto", "--maxprocesses", 6]
-    yield "tests", ["pytest", "-m", "gpu", "-v", "--tb=short", *only, *tests]
+    yield "tests", ["pytest", "-m", "gpu", "-v", "--tb=short", "-p", "benchmarks.instant_failures", *only, *tests]
     yield "doctor", ["medvit", "doctor", "--minutes", 0, "--output", folder / f"doctor_{name}.json"]
     brief = ["--repeats", 1, "--training_only"] if rehearsal else ["--repeats", 5]
     yield "step", ["benchmarks.step", "--only", "segmentation", *brief, "--output", folder / f"step_{name}.json"]
@@ -52,7 +53,9 @@ def run_stage(command: list[object], log: Path, limit: float, rehearsal: bool) -
         "PYTHONUNBUFFERED": "1",
         "STEP_SIDE": "64" if rehearsal else "96",
     }
-    with log.open("w") as file:
+    environment |= {"OMP_NUM_THREADS": "1"} if "pytest" in command else {}
+    with log.open("w") as file, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        environment["XDG_CACHE_HOME"] = cache  # so that the user's own profile neither counts nor changes
         words = [sys.executable, "-m", *map(str, command)]
         process = subprocess.Popen(words, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True)
         try:
@@ -85,7 +88,7 @@ def main() -> None:
             start, log = time.monotonic(), logs / f"{stage}.log"
             command = ["tests.pretend_cuda"] * (args.simulate and stage != "tests") + command
             result = run_stage(command, log, LIMITS[stage] * (REHEARSAL_FACTOR if rehearsal else 1), rehearsal)
-            failed = [line.split("FAILED ")[1] for line in log.read_text().splitlines() if "FAILED tests" in line]
+            failed = sorted(set(re.findall(r"^FAILED (\S+)$", log.read_text(), re.M)))
             report["stages"][stage] = {"result": result, "seconds": round(time.monotonic() - start), "failed": failed}
             write_json(folder / f"gpu-check_{name}.json", report)
             print(f"{stage}: {result} in {report['stages'][stage]['seconds']} s", flush=True)

@@ -25,7 +25,8 @@ def plan_with(values=(0, 1, 2), normalization="none", **changes):
         "label_values": values,
         "seen_spacing": ((1, 1, 1), (1, 1, 1)),
     }
-    return Plan.model_validate(content | changes)
+    masks = changes.get("task", "segmentation") == "segmentation"
+    return Plan.model_validate(content | ({} if masks else {"label_values": []}) | changes)
 
 
 def save_case(folder, name, image, mask=None, affine=None, **fields):

@@ -33,7 +33,7 @@ DEFAULT_EPOCHS = 100
 # Each model, and the most full-size steps of USUAL_MODEL that a budget holds where that one scores higher.
 QUICK_MODELS = {"iformer_nano": 35, "iformer_micro": growth.ENOUGH_STEPS}
 FEW_STEPS = 200
-SAMPLE_PATH = ("dataset", "dataloader", "augmentation", "inferer")  # in `train`, from the cache to the network
+SAMPLE_PATH = ("train::dataset", "train::dataloader", "train::augmentation", "train::inferer")
 MEMORY_SHARE = 0.5  # for what the backward pass keeps
 SCANS_PER_BUDGET = 100  # training should see as many voxels as this many scans hold
 MIN_SCAN_VOXELS = 128**3  # smaller scans keep their spacing on any budget
@@ -126,15 +126,25 @@ class _Planner:
 
     def _sampling(self, cases: int) -> Sampling:
         model, multiple = self._asked("model", USUAL_MODEL), None
-        has_head = self.request.uses_preset and find_preset(model, self.task.head).family in BACKBONES
-        if has_head and self._is_shipped("loss", *(f"train::{part}" for part in SAMPLE_PATH)):
+        preset, parts = find_preset(model, self.task.head), ("network_def", "loss", *SAMPLE_PATH)
+        if (
+            self.request.uses_preset
+            and preset.family in BACKBONES
+            and not preset.fixed_size
+            and self._is_shipped(*parts)
+        ):
             multiple = size_multiple(model, self.task.head, self.asked.model_args, max(self.plan.roi_size))
         return self.task.sampling(self.plan, cases, multiple)
 
     def _is_shipped(self, *ids: str) -> bool:
-        """Whether these components are of the bundle's own classes, and no transform counts on `roi_size`."""
+        """Whether these are the bundle's classes, given their sizes, and no transform counts on `roi_size`."""
+
+        def outline(config: Mapping[str, Any], name: str) -> object:
+            sizes = {key for key in references(look_up(config, name)) if key.endswith("_size")}
+            return look_up(config, f"{name}::_target_"), sizes - {"batch_size", "roi_size"}
+
         config, shipped = self.request.config, read_yaml(bundle_configs(self.task.bundle()) / "train.yaml")
-        same = all(look_up(config, f"{name}::_target_") == look_up(shipped, f"{name}::_target_") for name in ids)
+        same = all(outline(config, name) == outline(shipped, name) for name in ids)
         return same and "roi_size" not in references(look_up(config, "train::preprocessing"))
 
     def decide(self) -> Budget:
@@ -223,7 +233,7 @@ class _Planner:
 
     def _can_grow(self, model: str) -> bool:
         """Not with parts of the user's own between the cache and the network, which may count on `roi_size`."""
-        same = self._is_shipped(*(f"train::{part}" for part in SAMPLE_PATH))
+        same = self._is_shipped(*SAMPLE_PATH)
         takes_stages = "patch_stages" in references(self.request.config)
         return same and takes_stages and not find_preset(model, self.task.head).fixed_size
 

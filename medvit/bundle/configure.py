@@ -104,11 +104,18 @@ def _change_bundle(config: dict[str, Any], own: type[Task], wanted: type[Task]) 
     for key, old, new in [*differences(before, after), *((key, before[key], None) for key in before.keys() - after)]:
         *parents, name = key.split("::")
         owner, given = look_up(config, "::".join(parents)) if parents else config, look_up(config, key)
-        if isinstance(owner, dict) and given == old:
+        if isinstance(owner, dict) and _unmoved(given) == _unmoved(old):
             owner.pop(name, None) if new is None else owner.update({name: new})
         elif isinstance(given, dict) and isinstance(old, dict) and given.get("_target_") == old.get("_target_"):
             raise MedvitError(f"{key} is edited, and does not suit this label_column. Use bundles/{wanted.bundle()}.")
     return wanted
+
+
+def _unmoved(value: Any) -> Any:
+    """A component without the module of its class, which a user's older copy of a bundle names otherwise."""
+    if isinstance(value, dict) and str(value.get("_target_")).startswith("medvit."):
+        return {**value, "_target_": value["_target_"].rpartition(".")[2]}
+    return value
 
 
 def _settle(workflow: ConfigWorkflow, config: dict[str, Any], task: type[Task], stage: str) -> Request:
@@ -123,6 +130,8 @@ def _settle(workflow: ConfigWorkflow, config: dict[str, Any], task: type[Task], 
     settings = check_settings(kind, values, _unknown_keys(parser.get(), shipped, own))
     if settings.task != task.name:
         raise MedvitError(f"task is {settings.task}, and this is the {bundle} bundle. Use bundles/{settings.task}.")
+    if stage == "train" and (wanted := task.variant(settings.labels)) is not task:
+        raise MedvitError(f"This label_column needs bundles/{wanted.bundle()}.")
     device = choose_device(settings.device)
     ranks.join(device)
     install_hook()  # joining wraps the hook in one that prefixes every line

@@ -141,6 +141,11 @@ class PredictionSettings(Settings, frozen=True):
         mask = plan.mask_column if self.mask_column == AUTO else self.mask_column
         if len(labels) != len(plan.label_column):
             raise MedvitError(f"label_column needs one name for each of: {abridge(plan.label_column, 20)}.")
+        if set(map(column_key, labels)) == set(map(column_key, plan.label_column)):
+            labels = plan.label_column  # in whatever order they were given
+        for given, own in zip(labels, plan.label_column, strict=True):
+            if column_key(given) in {column_key(name) for name in plan.label_column} - {column_key(own)}:
+                raise MedvitError(f"label_column has {given} in the place of {own}. Keep the order of training.")
         if mask and not plan.mask_column:
             raise MedvitError("mask_column is set, and the model was trained on whole scans. Leave it out.")
         return Columns(tuple(labels), mask or plan.mask_column)

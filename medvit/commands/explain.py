@@ -32,9 +32,7 @@ class _Probe:
 
     def __init__(self, run: RunFolder, image: Path, target: str | None, settings: Mapping[str, Any]) -> None:
         settings, self.plan = dict(settings), run.plan
-        if (mask := settings.pop("mask", None)) is not None:
-            if not self.plan.mask_column:
-                raise MedvitError(f"mask is set, and {run.root} was trained on whole scans. Leave it out.")
+        if (mask := settings.pop("mask", None)) is not None and self.plan.mask_column:
             found = find_images(image, self.plan.in_channels)
             settings["dataset::data"] = [replace(case, region=existing(mask)) for case in found]
         elif self.plan.mask_column and image.suffix.lower() not in (".json", *TABLE_SUFFIXES):
@@ -66,6 +64,9 @@ def explain(run: Path, image: Path, settings: Mapping[str, Any]) -> Path:
     check_outside(output, image, "output_dir")
     with plain_errors():
         folder = RunFolder.trained(run)
+        runs = [folder] if versus is None else [folder, RunFolder.trained(versus)]
+        if settings.get("mask") is not None and not any(each.plan.mask_column for each in runs):
+            raise MedvitError(f"mask is set, and {run} was trained on whole scans. Leave it out.")
         probe = _Probe(folder, image, target, settings)
         case, name = probe.data["case"], probe.plan.outputs[probe.focus.output]
         if output.resolve() == case.images[0].parent.resolve():
@@ -78,7 +79,7 @@ def explain(run: Path, image: Path, settings: Mapping[str, Any]) -> Path:
             )
         curves = {folder.root.name: spectra(probe.network, probe.input)}
         if versus is not None:
-            other = _Probe(RunFolder.trained(versus), image, None, settings)
+            other = _Probe(runs[1], image, None, settings)
             label = str(versus) if Path(versus).name in curves else Path(versus).name
             curves[label] = spectra(other.network, other.input)
         evidence = grad_cam(probe.network, probe.input, probe.focus.output, probe.plan.averaging["sigmoid"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 
-from medvit.data.case import Case
+from medvit.data.case import DEFAULT_COLUMNS, Case, Columns
 from medvit.data.datalists import channel_names, list_entries, read_description
 from medvit.data.folders import IMAGE_FOLDERS, find_scans, only_data_set, subfolder
 from medvit.data.layouts import TABLE_SUFFIXES, archive_cases
@@ -16,17 +16,17 @@ from medvit.io.paths import FORMATS, case_id, entries, existing, has_segments, l
 from medvit.io.tables import read_table
 
 
-def find_images(path: Path, channels: int = 1, mask_column: str | None = None) -> list[Case]:
+def find_images(path: Path, channels: int = 1, columns: Columns = DEFAULT_COLUMNS) -> list[Case]:
     """The scans to predict at a path, sorted by their unique ids, for a model that takes `channels` channels."""
     path = existing(path)
-    if mask_column:
-        cases = _cases_with_regions(path, channels, mask_column)
+    if columns.mask:
+        cases = _cases_with_regions(path, channels, columns.mask)
     else:
-        cases = _cases_in_folder(path, channels) if path.is_dir() else _cases_in_file(path, channels)
+        cases = _cases_in_folder(path, channels, columns.keys[0]) if path.is_dir() else _cases_in_file(path, channels)
     if not cases:
         raise MedvitError(f"{path} holds no scans. Expected {FORMATS}.")
     check_count(path, len(cases))
-    cases = distinguish(list(dict.fromkeys(cases)))
+    cases = distinguish(list({(case, *case.cells.items()): case for case in cases}.values()))
     taken, seen, unique = {case.id for case in cases}, set(), []
     for case in cases:
         name, number = case.id, 1
@@ -81,7 +81,7 @@ def _cases_in_file(path: Path, channels: int, mask: str | None = None) -> list[C
     return [case_of([path])]
 
 
-def _cases_in_folder(folder: Path, channels: int) -> list[Case]:
+def _cases_in_folder(folder: Path, channels: int, label: str) -> list[Case]:
     if (folder / "dataset.json").is_file() and (cases := _cases_in_file(folder / "dataset.json", channels)):
         return cases
     scans = find_scans(folder)
@@ -90,7 +90,8 @@ def _cases_in_folder(folder: Path, channels: int) -> list[Case]:
     masks: set[Path] = set()
     for table in with_suffix(folder, *TABLE_SUFFIXES):
         with suppress(MedvitError):  # A table of something else may lie among the scans.
-            masks.update(locate(row["label"], folder) for row in read_table(table, ["image", "label"]) if row["label"])
+            rows = read_table(table, ["image"])
+            masks.update(locate(row[key], folder) for row in rows for key in {"label", label} if row.get(key))
     if not scans and (archives := with_suffix(folder, ".npz")):
         return _cases_in_file(only_data_set(folder, archives), channels)
     return _group_channels([scan for scan in scans if scan not in masks], channels)

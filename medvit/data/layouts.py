@@ -114,7 +114,8 @@ def read_case_table(path: Path, columns: Columns = DEFAULT_COLUMNS) -> Manifest:
     try:
         rows = read_table(path, ("image", *columns.keys), ("patient", "fold", "split"))
     except MissingColumns as error:
-        raise MissingColumns(f"{error} Set label_column to the column to learn.") from None
+        fix = "Check label_column and mask_column" if columns.mask else "Set label_column to the column to learn"
+        raise MissingColumns(f"{error} {fix}.") from None
     check_count(path, len(rows))
     listing = Listing.of(path, rows, columns)
     marks_training = any(SPLIT_NAMES.get(row.get("split", "").lower()) == "train" for row in rows)

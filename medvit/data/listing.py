@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Case, Columns, Manifest
 from medvit.errors import MedvitError, abridge, suggest
@@ -82,9 +82,16 @@ def case_in_row(where: str, images: Sequence[str], record: Mapping[str, Any], ba
 
 def distinguish(cases: Sequence[Case]) -> list[Case]:
     """Prefix each id that recurs with the folders that tell its cases apart."""
-    result, regions = [], Counter(case.images for case in cases if case.region)
+    result, regions = [], defaultdict(list)
+    for case in filter(lambda case: case.region, cases):
+        regions[case.images].append(case_of([cast(Path, case.region)]))
     # Several lesions of one scan go by their masks.
-    cases = [replace(c, id=f"{c.id}_{case_id(c.region)}") if c.region and regions[c.images] > 1 else c for c in cases]
+    masks: dict[Any, str] = {
+        (scan, *m.images): m.id for scan, own in regions.items() if len(own) > 1 for m in distinguish(own)
+    }
+    cases = [
+        replace(c, id=f"{c.id}_{masks[c.images, c.region]}") if (c.images, c.region) in masks else c for c in cases
+    ]
     for group in _group(cases, lambda case: case.id):
         folders = [Path(os.path.normpath(case.images[0].parent)).parts for case in group]
         shared = len(os.path.commonprefix(folders))
@@ -121,7 +128,7 @@ class Listing:
         number = re.fullmatch(r"(?:fold[ _]?)?(-?[0-9]{1,9})", fold.lower())
         mask = locate(str(given), self.source.parent) if label and self.task == MASKS else None
         missing = next((path for path in (*case.images, mask, case.region) if path and not exists(path)), None)
-        if not label and SPLIT_NAMES.get(split.lower()) == "test":
+        if not label and SPLIT_NAMES.get(split.lower()) == "test" and not (columns.raw and columns.keys[0] in record):
             return  # Unlabelled test scans are there to be predicted.
         if missing:
             fault = describe_missing(missing) if len(self.problems) < MAX_SUGGESTIONS else f"{missing} does not exist."

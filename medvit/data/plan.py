@@ -199,7 +199,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     def preprocessing_key(self) -> object:
         """The parts that decide a preprocessed volume. Plans that agree on them share a cache."""
         channels = [(c.normalization, c.clip, c.mean, c.std) for c in self.channels]
-        grid = (self.label_values, self.ignore_label, self.crop) if self.segments else self.roi_size
+        grid = (self.label_values, self.ignore_label, self.crop) if self.label_values else self.roi_size
         return self.spacing, channels, grid, self.format_version
 
 

@@ -15,6 +15,7 @@ from medvit.data.cache import Cache
 from medvit.data.plan import Plan
 
 MARGIN = 0.125  # of the patch on each side, so that a rotated patch still shows real voxels
+MAX_OPEN_FILES = 600  # each memory map holds one, and a process often has 1,024
 AIR_TRIES = 3  # few, so that the network still meets some air
 AIR_MARGIN = 0.05  # above a scan's lowest value, after normalisation
 
@@ -25,6 +26,7 @@ class CachedVolumes(Dataset):
     def __init__(self, data: Sequence[str], cache: Cache, plan: Plan) -> None:
         self.data, self.cache, self.plan = list(data), cache, plan
         self._resident: dict[tuple[str, str], Tensor] = {}
+        self._open: dict[tuple[str, str], np.ndarray] = {}
 
     def _parts(self) -> list[tuple[str, str]]:
         return [
@@ -37,9 +39,15 @@ class CachedVolumes(Dataset):
 
     def keep_on(self, device: torch.device | None) -> None:
         """Hold every volume on a device, so that samples are cut there. None lets go of them."""
-        self._resident = {}
+        self._resident, self._open = {}, {}
         if device is not None:
             self._resident = {key: torch.from_numpy(self.cache.load(*key)).to(device) for key in self._parts()}
+
+    def _on_host(self, name: str, part: str) -> np.ndarray:
+        """Without loader processes to hide it, opening a file for each sample would keep a GPU waiting."""
+        if self._resident and (name, part) not in self._open and len(self._open) < MAX_OPEN_FILES:
+            self._open[name, part] = self.cache.load(name, part)
+        return self._open[name, part] if (name, part) in self._open else self.cache.load(name, part)
 
     def _volume(self, name: str, part: str) -> Tensor:
         """It must not be changed."""
@@ -164,11 +172,11 @@ class PatchStream(_Stream):
         self.foreground, self.jitter = foreground, jitter
 
     def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
-        image = self.cache.load(name, "image")
+        image = self._on_host(name, "image")
         air, slack = self._lowest(name) if self.plan.crop else np.zeros(len(image)), image.shape[1:] - roi
         lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
         start = rng.integers(lowest, highest, endpoint=True)
-        if rng.random() < self.foreground and len(spots := self.cache.load(name, "spots")):
+        if rng.random() < self.foreground and len(spots := self._on_host(name, "spots")):
             start = spots[rng.integers(len(spots))] - roi // 2
             if self.jitter:
                 start += (rng.uniform(-self.jitter, self.jitter, 3) * roi).astype(int)

@@ -22,7 +22,9 @@ from medvit.transforms.warp import warp, warp_labels
 CPU = torch.device("cpu")
 # Of the error's norm over the result's. fp32 on a GPU multiplies in TF32, which keeps 10 bits.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 4e-2}
-STEP_FACTOR = 10  # a whole network's gradient gathers the errors of many operations
+# A whole network's gradient errs by about the root of the rounding, which flips some of its ReLUs and maxima.
+GRADIENT_FACTOR = 2
+UPDATE_TOLERANCE = 0.15  # orthogonalising in bf16 enlarges the noise in a gradient of low rank
 MAP, KERNEL, HEADS = (2, 12, 10, 8, 32), (32, 1, 3, 3, 3), (2, 2, 96, 16)
 
 
@@ -102,15 +104,15 @@ def check_step(device: torch.device, precision: str, model: str) -> Iterator[Che
     grads: list[Any] = [[weight.grad for weight in side] for side in zip(*pairs, strict=True)]
     limit = tolerance(device, precision)
     yield Check(f"{model} logits, {precision}", relative_error(logits[:1], logits[1:]), 2 * limit)
-    yield Check(f"{model} gradient, {precision}", relative_error(*grads), min(STEP_FACTOR * max(limit, 1e-3), 0.3))
+    yield Check(f"{model} gradient, {precision}", relative_error(*grads), GRADIENT_FACTOR * limit**0.5)
     for ours, theirs in pairs:
         cast(Tensor, ours.grad).copy_(cast(Tensor, theirs.grad))
     updates = []
-    for each, batched in ((network, True), (reference.float(), False)):
+    for each, batched in ((network, True), (reference, False)):
         before = [weight.detach().clone() for weight in each.parameters()]
         create_optimizer(each, "muon", 1e-2, 0.05, batched=batched).step()
         updates.append([weight - old for weight, old in zip(each.parameters(), before, strict=True)])
-    yield Check(f"{model} update, {precision}", relative_error(*updates), STEP_FACTOR * TOLERANCES["fp16"])
+    yield Check(f"{model} update, {precision}", relative_error(*updates), UPDATE_TOLERANCE)
 
 
 def check_augmentation(device: torch.device) -> Iterator[Check]:

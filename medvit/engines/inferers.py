@@ -205,10 +205,14 @@ class WindowInferer(SlidingWindowInferer):
         return pad(inputs, pads, self.plan is not None and self.plan.crop), inside
 
     def _zeros(self, *shape: int) -> Tensor:
-        try:
-            return torch.zeros(shape, device=self.device or self.sw_device)
-        except torch.OutOfMemoryError:
-            return torch.zeros(shape)
+        """On the GPU only if that leaves room for the windows."""
+        device = torch.device(self.device or self.sw_device or "cpu")
+        if device.type == "cuda":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            if 4 * math.prod(shape) > (torch.cuda.mem_get_info(device)[0] + cached) / 2:
+                warn("The GPU is too small to stitch this scan. Stitching on the CPU.")
+                return torch.zeros(shape)
+        return torch.zeros(shape, device=device)
 
 
 def needs_slabs(inferer: Any, image: Tensor) -> bool:

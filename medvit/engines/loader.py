@@ -1,5 +1,6 @@
 """Batches of the training stream, from any step onwards."""
 
+import gc
 import itertools
 import math
 import os
@@ -78,9 +79,16 @@ class StepLoader:
 
     def leave_device(self) -> None:
         """Free the GPU of the cases. The same samples then come from the host."""
-        cast(CachedVolumes, self.dataset).keep_on(None)
-        self.resident = self.on_device = False
+        self.release()
+        self.on_device = False
         self.prepare()
+
+    def release(self) -> None:
+        """Give up the loader processes, and the GPU's memory, which prediction needs next."""
+        self.close()
+        if self.resident:
+            cast(CachedVolumes, self.dataset).keep_on(None)
+        self.resident = False
 
     def _fit_shared_memory(self) -> None:
         """Workers hand their batches over in it, and a container has 64 MB unless it was given more."""
@@ -146,5 +154,6 @@ class StepLoader:
 
 def _leave_signals_to_the_trainer(worker: int) -> None:
     """Terminals and schedulers signal every process of a job, and a dead loader would prevent the last save."""
+    gc.freeze()  # collecting an inherited engine's pinned batch would call CUDA, which a forked process cannot
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

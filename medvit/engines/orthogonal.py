@@ -18,6 +18,8 @@ MAX_BUCKETS = 4
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Pushes the singular values of each matrix towards 1."""
     _, rows, columns = matrices.shape
+    if matrices.dtype == torch.float64:
+        return newton_schulz(matrices, matrices.dtype)
     if matrices.is_cuda or torch.cpu._is_avx512_bf16_supported():
         return newton_schulz(matrices, torch.bfloat16)
     if max(rows, columns) >= MIN_GRAM_RATIO * min(rows, columns):

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -81,8 +82,9 @@ def explain_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    # The CPU allocator, cuBLAS, cuDNN and the compiler raise a plain RuntimeError.
+    words = "can't allocate memory|out of memory|_ALLOC(ATION)?_FAILED"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(words, str(error)))
 
 
 def is_dead_loader(error: BaseException) -> bool:

@@ -181,7 +181,7 @@ class Trainer(SupervisedTrainer):
                 "A data loader process died, perhaps for lack of memory. Lower num_workers, and run the command again."
             ) from None
         finally:
-            self.loader.close()
+            self.loader.release()
 
     def _before_batch(self, engine: Any) -> None:
         self._asked = time.perf_counter()
@@ -241,6 +241,7 @@ class Trainer(SupervisedTrainer):
         self.state.output = output = StepOutput()
         while (total := self._passes(output, images, labels)) is None:
             output.clear()
+            vars(output).clear()  # `logits` holds the failed pass's activations
             self._restore_statistics(statistics)
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         output.update({key: output[key].detach() for key in output.keys() & {"pred"}}, loss=total)
@@ -293,7 +294,7 @@ class Trainer(SupervisedTrainer):
     def forward_to_loss(self, output: StepOutput, image: Tensor, label: Tensor) -> None:
         """Puts `loss` in `output`. A task whose step is not a network and then a loss replaces this."""
         head = self._head
-        keys = "network_def, model_args, roi_size, precision" + " and compile" * self.compile
+        keys = "network_def, model_args, roi_size, precision" + " and compile" * bool(self.compile)
         with blaming("The network", keys, image), autocast(self.state.device, self.precision):
             result = self.inferer(image, self._forward) if head is None else self._forward(image, head=False)
         output.clear()

@@ -27,6 +27,8 @@ from medvit.io.paths import case_id
 from medvit.transforms.resample import pad, resize
 from medvit.transforms.thin_labels import resize_keeping_thin
 
+MAX_SILENT_SHRINK = 1.1  # where size may matter: in a region, or in a regression
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -172,7 +174,11 @@ class FitWhole(Resample):
         return shape / max((shape / self.plan.roi_size).max(), 1)
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
-        data = super().__call__(data)
+        data, geometry = super().__call__(data), data["geometry"]
+        factor = (super().shape_for(geometry) / self.plan.roi_size).max()
+        if factor > MAX_SILENT_SHRINK and (self.plan.mask_column or self.plan.activation == "none"):
+            odd = f"{data['case'].id}: it is shrunk by {factor:.2f} to fit the network, so it looks smaller than it is."
+            data["warnings"] = [*data.get("warnings", ()), odd]
         gaps = np.subtract(self.plan.roi_size, data["image"].shape[1:]).tolist()
         pads = [side for gap in reversed(gaps) for side in (gap // 2, gap - gap // 2)]
         data["image"] = pad(data["image"], pads, with_air=True)

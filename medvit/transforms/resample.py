@@ -21,6 +21,17 @@ def _weights(source: int, target: int) -> Tensor:
 
 def _along(x: Tensor, weights: Tensor, axis: int) -> Tensor:
     weights = weights.to(x.device, non_blocking=True)
+    if not x.is_cuda:
+        return _multiply(x, weights, axis)
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")  # TF32 would differ from the volumes that were trained on
+    try:
+        return _multiply(x, weights, axis)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _multiply(x: Tensor, weights: Tensor, axis: int) -> Tensor:
     if axis == x.ndim - 1:
         return x @ weights.T
     return (weights @ x.flatten(axis + 1)).unflatten(-1, x.shape[axis + 1 :])

@@ -180,9 +180,10 @@ def test_every_task_trains_resumes_validates_and_predicts(tiny_data, table, tmp_
     settings = {"device": "cuda", "spacing": 1.2, "mirror_axes": [1], **TABLE_TASKS.get(kind, {})}
     with pytest.raises(Interrupted):
         Run(data, tmp_path / "run", **settings).signal_at(5).finish()
-    run = Run(data, tmp_path / "run", **settings)
-    folder = run.finish()
-    assert run.trainer.loader.resident and all(entry["score"] is not None for entry in run.trainer.tally.history)
+    run, resident = Run(data, tmp_path / "run", **settings), []
+    folder = run.at_step(6, lambda: resident.append(run.trainer.loader.resident)).finish()
+    assert resident == [True] and not run.trainer.loader.resident
+    assert all(entry["score"] is not None for entry in run.trainer.tally.history)
     if simulation:  # a real GPU's kernels are not deterministic
         assert_identical(saved_weights(folder), Run(data, tmp_path / "whole", **settings).train())
     results = [medvit.predict(folder, data, tmp_path / name, device=name, precision="fp32") for name in ("cuda", "cpu")]
@@ -215,3 +216,13 @@ def test_a_larger_scan_makes_the_host_wait_no_more_often(trained, tmp_path, simu
             )
         counts.append(len(simulation.waits))
     assert counts[0] == counts[1] > 0
+
+
+@REAL
+def test_cuda_graphs_train_as_eager_steps_do(tiny_data, tmp_path):
+    losses = []
+    for mode in ("graphs", False):
+        run = Run(tiny_data["segmentation"], tmp_path / str(mode), device="cuda", compile=mode, max_epochs=3)
+        run.train()
+        losses.append([entry["loss"] for entry in run.trainer.tally.history])
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)

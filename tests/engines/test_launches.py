@@ -69,7 +69,7 @@ def test_a_step_is_one_graph_for_the_whole_run(tiny_data, table, tmp_path, monke
     )
     settings = {**BACKBONES[backbone], **({"task": task, "label_column": "level"} if task == "regression" else {})}
     torch.compiler.reset()
-    run = Run(tiny_data.get(task, table), tmp_path, compile=True, **settings)
+    run = Run(tiny_data.get(task, table), tmp_path, compile=task == "regression" or "graphs", **settings)
     run.train()
     assert len(graphs) == 2 and run.trainer.tally.steps == 8  # the network's and the loss's
 

@@ -15,7 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import medvit
 from medvit.bundle.workflows import open_run
-from medvit.errors import Interrupted
+from medvit.data.inputs import find_images
+from medvit.errors import Interrupted, MedvitError
 from medvit.io.documents import read_json
 from medvit.runs.folder import RunFolder
 from medvit.tasks.bundles import bundle_configs
@@ -177,6 +178,8 @@ def test_a_columns_name_stays_text(table, tmp_path, name):
         ({"label_column": "size"}, "Set task: regression"),
         ({"task": "regression"}, "no column named label"),
         ({"task": "regression", "label_column": "[level,Level]"}, "a list of different ones"),
+        ({"task": "segmentation", "label_column": "[mask,dark]"}, "takes one column of masks"),
+        ({"task": "regression", "label_column": "level", "mask_column": "maks"}, "Check label_column and mask_column"),
         ({"label_column": "dark,bright", "positive_class": "yes"}, "positive_class is not a setting"),
     ],
 )
@@ -190,3 +193,20 @@ def test_an_empty_cell_has_no_gradient():
         outputs = torch.tensor([[2.0, -1.0], [0.5, 3.0]], requires_grad=True)
         loss(outputs, torch.tensor([[1.0, torch.nan], [0.0, 1.0]])).backward()
         assert (outputs.grad != 0).tolist() == [[True, False], [True, True]] and outputs.grad.isfinite().all()
+
+
+def test_columns_are_matched_by_name_in_an_evaluation(ensembles, table, tmp_path):
+    run = ensembles["regression"] / "fold_0"
+    scores = medvit.evaluate(run, table, tmp_path / "turned", label_column=["size", "level"])
+    assert float(rows_of(scores / "cases.csv")[0]["true_level"]) == 130
+    with pytest.raises(MedvitError, match="size in the place of level"):
+        medvit.evaluate(run, table, tmp_path / "other", label_column=["size", "site"])
+
+
+def test_each_row_of_a_repeated_scan_is_predicted(table, tmp_path):
+    scan = table.parent / "images/case_00.nii.gz"
+    (tmp_path / "t.csv").write_text(f"image,reader\n{scan},A\n{scan},B\n{scan},A\n")
+    assert [(case.id, case.cells["reader"]) for case in find_images(tmp_path / "t.csv")] == [
+        ("case_00", "A"),
+        ("case_00_2", "B"),
+    ]

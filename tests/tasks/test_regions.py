@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -10,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import medvit
-from medvit.data.case import Columns
+from medvit.data.case import Case, Columns
+from medvit.data.listing import distinguish
 from medvit.data.manifests import read_manifest
 from medvit.data.survey import survey
 from medvit.errors import MedvitError
@@ -18,7 +20,7 @@ from medvit.runs.folder import RunFolder
 from medvit.transforms.preprocess import LoadCase
 from tests import synthetic
 from tests.engines.runs import Run
-from tests.plans import plan_with, save_case
+from tests.plans import plan_with, preprocessing, save_case
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +78,16 @@ def test_lesions_of_one_scan_are_cases_of_one_patient(table, tmp_path):
 def test_an_empty_mask_is_named(tmp_path):
     case = save_case(tmp_path, "a", np.ones((8, 8, 8)), np.zeros((8, 8, 8)))
     assert "labels/a.nii is empty" in survey([replace(case, mask=None, region=case.mask)], tmp_path)[1][0]
+
+
+def test_lesions_whose_masks_share_a_name_go_by_their_folders():
+    cases = [Case("ct", (Path("p1/ct.nii"),), region=Path(f"p1/{name}/mask.nii")) for name in "ab"]
+    assert [case.id for case in distinguish(cases)] == ["ct_a_mask", "ct_b_mask"]
+
+
+def test_a_region_that_is_shrunk_to_fit_is_named(tmp_path):
+    case = save_case(tmp_path, "a", np.ones((32, 8, 8)), np.ones((32, 8, 8)))
+    data = preprocessing(plan_with(task="regression", mask_column="m"))(
+        {"case": replace(case, mask=None, region=case.mask)}
+    )
+    assert "a: it is shrunk by 2.00" in data["warnings"][-1]

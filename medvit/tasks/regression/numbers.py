@@ -22,19 +22,26 @@ def parse_numbers(cells: Sequence[str]) -> list[float | str]:
     shown = Counter(
         next(iter(each)) for each in readings if len(each) == 1
     )  # by cells that can be read in one way only
+    open_cells = sum(len(set(each.values())) > 1 for each in readings)  # one slip must not rescale them all
     values: list[float | str] = []
     for text, each in zip(texts, readings, strict=True):
         if not each or max(map(abs, each.values())) > MAX_MAGNITUDE:
             values.append("is no number. Write only the number, or leave the cell empty")
         elif len(set(each.values())) == 1:
             values.append(next(iter(each.values())))
-        elif len(shown) == 1 or ("," not in text and not shown[","]):
+        elif (len(shown) == 1 and (_mark(text) in shown or shown.total() > open_cells)) or (
+            "," not in text and not shown[","]
+        ):
             values.append(each[next(iter(shown), ".")])
         else:
             values.append(
                 f"may be {each['.']:g} or {each[',']:g}. Write decimals with a point, and no thousands separator"
             )
     return values
+
+
+def _mark(text: str) -> str:
+    return "," if "," in text else "."
 
 
 def _readings(text: str) -> dict[str, float]:

@@ -90,7 +90,9 @@ class Regression(ColumnTask[RegressionOptions]):
         if not window:
             return Sampling(plan.roi_size)
         if multiple is None:
-            raise MedvitError("window_size needs medvit's own head, loss, sampling and augmentation. Set it to false.")
+            raise MedvitError(
+                "window_size needs medvit's own network, loss and sampling, as the bundle wires them. Set it to false."
+            )
         if np.greater(window, plan.roi_size).any():
             raise MedvitError(f"window_size is {times(window)}, and roi_size only {times(plan.roi_size)}. Lower it.")
         return Sampling(window, {"window_size": window, "model": WINDOW_MODEL}, reasons)

@@ -18,7 +18,7 @@ from medvit.data.plan import Plan
 from medvit.data.planner import Wishes, assemble_plan, kept_extent
 from medvit.data.survey import Facts
 from medvit.engines.inferers import WindowInferer
-from medvit.errors import check_choice
+from medvit.errors import MedvitError, check_choice
 from medvit.metrics import segmentation
 from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
 from medvit.metrics.headlines import Headline
@@ -86,6 +86,8 @@ class Segmentation(Task[SegmentationOptions]):
     fewest_steps, trains_on_patches, output_format = 50, True, ("image", "segmentation")
 
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
+        if len(columns.labels) > 1:
+            raise MedvitError("label_column is a list, and segmentation takes one column of masks. Give one.")
         manifest = read_manifest(source, MASKS, (plan and plan.named_values) or None, columns)
         if self.options.ignore_label is not None:
             manifest = replace(manifest, ignore_label=self.options.ignore_label)

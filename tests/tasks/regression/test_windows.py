@@ -73,6 +73,7 @@ def test_windows_train_resume_and_are_explained_and_exported(table, tmp_path):
     assert (medvit.export(run, tmp_path / "bundle") / "models/model.onnx").is_file()  # which checks it against torch
 
 
-def test_windows_are_refused_with_another_loss(table, tmp_path):
+@pytest.mark.parametrize("change", [{"loss": {"_target_": "torch.nn.MSELoss"}}, {"network_def::window": None}])
+def test_windows_are_refused_unless_every_part_has_them(table, tmp_path, change):
     with pytest.raises(MedvitError, match="window_size needs medvit's own"):
-        Run(table, tmp_path, **WINDOWS, loss={"_target_": "torch.nn.MSELoss"})
+        Run(table, tmp_path, **WINDOWS, **change)
