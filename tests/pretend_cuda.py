@@ -42,6 +42,16 @@ def marked(result, on_gpu=True):
     return result
 
 
+def convolve(func, image, *rest, **options):
+    """Rounded to half precision, and computed in float32: a CPU's half kernels are slow, and faulty on thin grids."""
+    kind = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else image.dtype
+    if kind.itemsize > 2:
+        return func(image, *rest, **options)
+    with torch.autocast("cpu", enabled=False):
+        rounded = [each.to(kind).float() if isinstance(each, Tensor) else each for each in (image, *rest)]
+        return func(*rounded, **options).to(kind)
+
+
 class PretendCuda(TorchFunctionMode):
     """`waits` lists each time that the host would have waited."""
 
@@ -71,7 +81,7 @@ class PretendCuda(TorchFunctionMode):
                 return marked(func(*args, **kwargs).clone(), on_gpu)
         elif name == "new_tensor" and on_gpu:
             self.wait("a blocking copy")
-        result = func(*args, **kwargs)
+        result = convolve(func, *args, **kwargs) if on_gpu and name in ("conv2d", "conv3d") else func(*args, **kwargs)
         return marked(result, on_gpu and name not in CROSS_DEVICE and "meta" not in str(kwargs.get("device")))
 
     def move(self, name, tensor, *args, copy=False, **kwargs):
@@ -116,6 +126,7 @@ def pretending():
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         patch.setattr(torch.cuda, "set_sync_debug_mode", lambda level: setattr(mode, "strict", level == "error"))
+        patch.setattr(torch.accelerator, "is_available", lambda: False)  # or a CUDA build of torch would pin batches
         patch.setattr(Tensor, "is_pinned", lambda self: True)
         patch.setattr(torch.autocast, "__init__", lambda self, device_type, *a, **k: autocast(self, "cpu", *a, **k))
         for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype):

@@ -122,6 +122,8 @@ def plain_depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
 def depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
     """`plain_depthwise_conv`, by the fastest route for the device."""
     route = DEPTHWISE_ROUTE.get(x.device.type, "plain") if x.ndim == 5 and torch.is_grad_enabled() else "plain"
+    if route != "folded" and x.ndim == 5 and _trains_on_cpu(x) and torch.is_autocast_enabled("cpu"):
+        route = "folded"  # the others have the bfloat16 fault that `conv` avoids
     return DEPTHWISE_ROUTES[route](x.contiguous(), weight)
 
 

@@ -8,7 +8,8 @@ from benchmarks.literal_iformer import LiteralIFormer
 from medvit.networks import create_model, ops
 from medvit.networks.presets import PRESETS
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+# These check a device's own arithmetic, of which a simulation has none.
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real=True))])
 
 
 @pytest.fixture(autouse=True)
