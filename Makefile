@@ -25,7 +25,7 @@ demo: $(INSTALLED)
 	@echo "For the curves: $(BIN)/tensorboard --logdir runs"
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q -rfEs
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -52,4 +52,4 @@ test-lowest: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	test -d $(LOWEST) || $(BIN)/uv venv --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[fast,onnx,test]'
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -q -rfEs
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs

@@ -146,3 +146,11 @@ def one_component_table():
     table = ComponentLocator()._find_classes_or_functions(ComponentLocator()._find_module_names())
     with patch.object(ComponentLocator, "_find_classes_or_functions", lambda *_: table):
         yield
+
+
+SLOWEST_FILES = ("test_format_1.py", "test_distributed.py", "test_gpu.py", "test_bundles.py", "test_columns.py")
+
+
+def pytest_collection_modifyitems(items):
+    """So that no process is left with a long file at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)

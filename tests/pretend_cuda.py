@@ -114,7 +114,10 @@ class PretendCuda(TorchFunctionMode):
 def pretending():
     mode, group, autocast = PretendCuda(), torch._C._group_tensors_by_device_and_dtype, torch.autocast.__init__
     answers = {"is_available": True, "device_count": 1, "is_bf16_supported": True, "get_device_name": "Simulated GPU"}
-    answers |= {"get_device_properties": SimpleNamespace(total_memory=MEMORY), "is_current_stream_capturing": False}
+    answers |= {
+        "get_device_properties": SimpleNamespace(total_memory=MEMORY, major=9, minor=0),
+        "is_current_stream_capturing": False,
+    }
     answers |= dict.fromkeys(["memory_reserved", "memory_allocated", "max_memory_allocated", "current_device"], 0)
     answers["mem_get_info"] = MEMORY, MEMORY
     answers |= dict.fromkeys(["set_device", "synchronize", "reset_peak_memory_stats", "empty_cache"])

@@ -29,8 +29,9 @@ from medvit.tasks.options import AUTO
 
 SIDES = {"cpu": 48, "cuda": 96}  # of the timed patches
 BATCH = 2
+SMALL_SIDE = 48  # of the patches with which batches are tried
 MIN_COMPILE_SECONDS = 15  # with less left, it is not tried
-SPARE_SECONDS = 20  # for starting and ending
+SPARE_SECONDS = 30  # for starting and ending
 MAX_COMPILED_ERROR = 0.3
 
 
@@ -108,9 +109,9 @@ def _time(device: torch.device, deadline: float) -> dict[str, Any]:
     precision = quickest(by_precision, precisions[0])
     show("depthwise", by_route := time_depthwise(device, precision, BATCH, side))
     depthwise = quickest(by_route, DEPTHWISE_ROUTE.get(device.type, "plain"))
-    show(f"a {side // 2}³ in a batch", by_batch := time_batches(device, precision, side // 2))
+    show(f"a {SMALL_SIDE}³ in a batch", by_batch := time_batches(device, precision, SMALL_SIDE))
     busy = next(batch for batch, seconds in by_batch.items() if NEARLY_BEST * seconds <= min(by_batch.values()))
-    profile = {"precision": precision, "depthwise": depthwise, "busy_voxels": busy * (side // 2) ** 3}
+    profile = {"precision": precision, "depthwise": depthwise, "busy_voxels": busy * SMALL_SIDE**3}
     profile |= {"step_voxels": BATCH * side**3, "step_seconds": by_route[depthwise]}
     left, mismatches = deadline - time.monotonic(), []
     compiling: dict[str, Any] = {"failure": "There was no time left for it. Give more with --minutes."}

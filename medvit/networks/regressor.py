@@ -35,22 +35,24 @@ class Regressor(Classifier):
         for parameter in self.doubt.parameters():
             nn.init.zeros_(parameter)
 
-    def boxes(self, size: Sequence[int]) -> list[tuple[tuple[slice, ...], float]]:
-        """Each window of an input, and the logarithm of its weight before the network has a say."""
-        axes = []
-        for length, side in zip(map(int, size), self.window or size, strict=True):
-            edge, spare = math.log(EDGE_WEIGHT), max(length - side, 0)
-            starts = {0: edge, spare: edge, spare // 2: 0.0}
-            axes.append([(slice(start, start + side), weight) for start, weight in starts.items()])
-        return [(tuple(span for span, _ in box), sum(w for _, w in box)) for box in itertools.product(*axes)]
+    def _spans(self, size: Sequence[int]) -> list[dict[tuple[int, int], float]]:
+        """Along each axis, where windows start and stop, and the log of their weight before the network has a say."""
+        edge, sides = math.log(EDGE_WEIGHT), list(zip(map(int, size), self.window or size, strict=True))
+        starts = [{0: edge, max(n - side, 0): edge, max(n - side, 0) // 2: 0.0} for n, side in sides]
+        return [{(at, at + side): w for at, w in each.items()} for each, (_, side) in zip(starts, sides, strict=True)]
+
+    def boxes(self, size: Sequence[int]) -> list[tuple[slice, ...]]:
+        return [tuple(slice(*span) for span in box) for box in itertools.product(*self._spans(size))]
 
     def answers(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each window's answers and their weights, (windows, batch, outputs)."""
-        boxes = self.boxes(x.shape[2:])
-        pooled = self._pooled(torch.cat([x[:, :, *box] for box, _ in boxes])).unflatten(0, (len(boxes), -1))
-        trust = (-SHARPNESS * self.doubt(pooled).float()).unbind()
-        weights = torch.stack([each + prior for each, (_, prior) in zip(trust, boxes, strict=True)]).softmax(0)
-        return self.head(pooled), weights
+        """The answers for `boxes` and their weights, (windows, batch, outputs)."""
+        axes, batch = self._spans(x.shape[2:]), x.shape[0]
+        priors = [sum(weights) for weights in itertools.product(*(spans.values() for spans in axes))]
+        for axis in reversed(range(len(axes))):
+            x = torch.stack([x[..., start:stop, *[slice(None)] * (len(axes) - 1 - axis)] for start, stop in axes[axis]])
+        pooled = self._pooled(x.flatten(0, len(axes))).unflatten(0, (len(priors), batch))
+        prior = torch.tensor(priors).to(x.device, non_blocking=True)[:, None, None]
+        return self.head(pooled), (prior - SHARPNESS * self.doubt(pooled).float()).softmax(0)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.window is None:

@@ -59,7 +59,7 @@ def _by_window(map_of: Callable[[Model, Tensor], Tensor], model: Model, x: Tenso
     with recording(model, {}), torch.no_grad():
         weights = model.answers(x)[1][:, 0, output]
     heat, cover = x.new_zeros(x.shape[2:]), x.new_zeros(x.shape[2:])
-    for (box, _), weight in zip(model.boxes(x.shape[2:]), weights, strict=True):
+    for box, weight in zip(model.boxes(x.shape[2:]), weights, strict=True):
         heat[box] = heat[box] + weight * map_of(model, x[:, :, *box].detach().clone())
         cover[box] = cover[box] + 1
     return heat / cover

@@ -20,7 +20,7 @@ PROFILE = {"precision": "fp32", "depthwise": "plain", "busy_voxels": 3 * 16**3, 
 def brief(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(doctor, "SIDES", {"cpu": 32, "cuda": 32})
-    monkeypatch.setattr("medvit.engines.trials.BATCHES", (2,))
+    monkeypatch.setattr("medvit.engines.trials.BATCHES", (1,))
     monkeypatch.setattr("medvit.engines.trials.TrialStep.seconds", lambda step: step.once())
 
 

@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 from ignite.engine import Events
+from matplotlib.figure import Figure
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from medvit.commands.cv import cross_validate
@@ -97,6 +98,7 @@ def see_signal(data, folder):
 
 
 def job(root):
+    Figure.draw = lambda *_: None  # as in conftest.py
     written, prepared, write = [], [], Cache._write
     Cache._write = lambda cache, name: (prepared.append(name), write(cache, name))
     sys.addaudithook(lambda event, args: written.append(str(args[1])) if event == "os.rename" else None)
@@ -195,7 +197,7 @@ def test_resuming_with_another_number_of_processes_is_refused(root):
 
 def test_when_one_node_is_killed_the_other_exits_and_a_restart_finishes(tmp_path):
     data, run = synthetic.classification_data(tmp_path / "data"), tmp_path / "run"
-    arguments = runs.stock_arguments("classification", data, run, max_epochs=12)
+    arguments = runs.stock_arguments("classification", data, run, max_epochs=8)
     logs = [tmp_path / f"node_{node}.log" for node in range(2)]
 
     def start():
@@ -210,7 +212,7 @@ def test_when_one_node_is_killed_the_other_exits_and_a_restart_finishes(tmp_path
     assert "another process of this job has ended" in logs[0].read_text()
     assert [wait(node) for node in start()] == [0, 0], logs[0].read_text()
     assert "Resuming from step" in logs[0].read_text()
-    assert read_json(run / "eval" / "summary.json")["training"]["steps"] == 48
+    assert read_json(run / "eval" / "summary.json")["training"]["steps"] == 32
 
 
 if __name__ == "__main__":

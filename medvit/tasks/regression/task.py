@@ -99,7 +99,7 @@ class Regression(ColumnTask[RegressionOptions]):
 
     def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
         boxes = network.boxes(plan.roi_size) if isinstance(network, Regressor) else []
-        return len(cases) * (sum(math.prod(box_shape(box)) for box, _ in boxes) or math.prod(plan.roi_size))
+        return len(cases) * (sum(math.prod(box_shape(box)) for box in boxes) or math.prod(plan.roi_size))
 
     def plan_targets(self, names: Sequence[str], values: np.ndarray) -> dict[str, Any]:
         scales = zip(names, np.nanmean(values, 0), np.nanstd(values, 0), strict=True)

@@ -22,7 +22,7 @@ def regressor(window):
 @pytest.mark.parametrize("size", [(16, 16, 16), (9, 8, 21), (8, 8, 8)])
 def test_the_windows_cover_the_input(size):
     covered = torch.zeros(size)
-    for box, _ in regressor((8, 8, 8)).boxes(size):
+    for box in regressor((8, 8, 8)).boxes(size):
         assert covered[box].shape == (8, 8, 8)
         covered[box] = 1
     assert covered.all()

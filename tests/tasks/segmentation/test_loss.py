@@ -93,6 +93,7 @@ def test_balance_pulls_up_a_class_that_is_never_predicted_and_fades(classes):
     plain, balanced = (SegmentationLoss(plan_with(range(classes)), balance=weight) for weight in (0, 0.2))
     # 20 voxels of entropy 30, over 20 + 20 voxels, over the structures that count.
     extra = 0.2 * (20 * 30 / 40) / min(classes - 1, 5)
-    for balanced.progress in (0, 0.5, 1):
+    for progress in (0, 0.5, 1):
+        balanced.follow(progress)
         found = balanced(logits, labels) - plain(logits, labels)
-        assert float(found) == pytest.approx(extra * (1 - balanced.progress), abs=1e-4)
+        assert float(found) == pytest.approx(extra * (1 - progress), abs=1e-4)
