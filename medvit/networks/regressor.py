@@ -39,7 +39,10 @@ class Regressor(Classifier):
         """Along each axis, where windows start and stop, and the log of their weight before the network has a say."""
         edge, sides = math.log(EDGE_WEIGHT), list(zip(map(int, size), self.window or size, strict=True))
         starts = [{0: edge, max(n - side, 0): edge, max(n - side, 0) // 2: 0.0} for n, side in sides]
-        return [{(at, at + side): w for at, w in each.items()} for each, (_, side) in zip(starts, sides, strict=True)]
+        return [
+            {(at, min(at + side, n)): w for at, w in each.items()}
+            for each, (n, side) in zip(starts, sides, strict=True)
+        ]
 
     def boxes(self, size: Sequence[int]) -> list[tuple[slice, ...]]:
         return [tuple(slice(*span) for span in box) for box in itertools.product(*self._spans(size))]
@@ -49,7 +52,7 @@ class Regressor(Classifier):
         axes, batch = self._spans(x.shape[2:]), x.shape[0]
         priors = [sum(weights) for weights in itertools.product(*(spans.values() for spans in axes))]
         for axis in reversed(range(len(axes))):
-            x = torch.stack([x[..., start:stop, *[slice(None)] * (len(axes) - 1 - axis)] for start, stop in axes[axis]])
+            x = torch.stack([x.narrow(axis - len(axes), start, stop - start) for start, stop in axes[axis]])
         pooled = self._pooled(x.flatten(0, len(axes))).unflatten(0, (len(priors), batch))
         prior = torch.tensor(priors).to(x.device, non_blocking=True)[:, None, None]
         return self.head(pooled), (prior - SHARPNESS * self.doubt(pooled).float()).softmax(0)
