@@ -43,7 +43,8 @@ class Prediction:
 
     @cached_property
     def scans(self) -> list[Case]:
-        return find_images(self.settings.path("dataset_dir"), self.plan.in_channels, self.columns)
+        listed = find_images(self.settings.path("dataset_dir"), self.plan.in_channels, self.columns)
+        return self.task.scans_among(listed)
 
     def masks(self) -> list[Path]:
         """The user's own masks, where `dataset_dir` is a manifest. Those of a folder are inside it."""

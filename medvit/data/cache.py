@@ -67,7 +67,9 @@ class Cache:
     def _write(self, name: str) -> None:
         data = self.transform({"case": self.cases[name]})
         parts: dict[str, Any] = {"image": np.asarray(data["image"], np.float32)}
-        if "label" in data:
+        if "spots" in data:  # a label that is no mask comes with its own
+            parts |= {"label": data["label"], "spots": data["spots"]}
+        elif "label" in data:
             label = np.asarray(data["label"]).astype(np.int8 if data["label"].max() < 128 else np.int16)
             parts |= {"label": label, "spots": _foreground_spots(label[0])}
         if data.get("lost"):

@@ -34,6 +34,16 @@ DEFAULT_COLUMNS = Columns()
 
 
 @dataclass(frozen=True)
+class Mark:
+    """An object in a table of boxes: its class's mask value, its centre and size in RAS mm, and its line there."""
+
+    value: int
+    centre: tuple[float, ...]
+    size: tuple[float, ...]
+    line: int = field(default=0, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class Case:
     """One scan and what is known about it.
 
@@ -48,6 +58,7 @@ class Case:
         targets: the numbers to learn, with NaN where there is none.
         cells: the text of the case's row in a table, less the image.
         place: the file and line of that row.
+        marks: its objects, where `mask` is a table of boxes.
     """
 
     id: str
@@ -63,9 +74,10 @@ class Case:
     targets: tuple[float, ...] = ()
     cells: Mapping[str, str] = field(default_factory=dict, compare=False)
     place: str = field(default="", compare=False)
+    marks: tuple[Mark, ...] | None = None
 
     def unlabelled(self) -> "Case":
-        return replace(self, mask=None, class_name=None, targets=())
+        return replace(self, mask=None, class_name=None, targets=(), marks=None)
 
 
 @dataclass(frozen=True)

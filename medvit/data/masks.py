@@ -8,6 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from medvit.data.case import Case
+from medvit.data.marks import paint_marks
 from medvit.data.parts import label_parts, structures
 from medvit.errors import MedvitError, abridge, check_choice
 from medvit.io.geometry import grid_difference, reorder_like, same_places
@@ -25,6 +26,8 @@ _BY_VOXEL = "It has its image's size: if it was drawn on those voxels, set label
 def read_mask(case: Case, image: Volume, label_grid: str = "strict") -> Volume:
     """The user's own label values, (1, x, y, z) on the image's grid, in the smallest integer type that holds them."""
     check_choice("label_grid", label_grid, LABEL_GRIDS)
+    if case.marks is not None:
+        return paint_marks(case, image)
     path = case.mask
     if path is None:
         raise MedvitError(f"{case.id} has no label file.")

@@ -8,6 +8,7 @@ from scipy import ndimage
 from medvit.data.body import Box, bounding_box
 
 MIN_PART_VOXELS = 3  # beside a larger part, fewer are a slip of the pen
+MAX_PIECES = 200
 
 
 def label_parts(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -18,6 +19,12 @@ def label_parts(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def are_lesions(sizes: np.ndarray) -> np.ndarray:
     return sizes >= min(MIN_PART_VOXELS, sizes.max(initial=0))
+
+
+def largest_pieces(parts: np.ndarray, sizes: np.ndarray) -> list[tuple[int, ...]]:
+    """From `label_parts`: each one's size, and the start and then the stop of its box. The largest comes first."""
+    boxes, order = ndimage.find_objects(parts), np.argsort(-sizes, kind="stable")[:MAX_PIECES]
+    return [(int(sizes[i]), *(span.start for span in boxes[i]), *(span.stop for span in boxes[i])) for i in order]
 
 
 def structures(labels: np.ndarray, values: list[int]) -> Iterator[tuple[int, Box, np.ndarray]]:

@@ -63,6 +63,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         label_column, mask_column: where a table has the labels, and the masks to which scans are cropped.
         targets: the network's outputs, where those are not `classes`.
         activation: what makes them probabilities. `regions` always take a sigmoid.
+        single_object, min_object_voxels: how masks become boxes: the values whose parts together are one object, and
+            for each class the size below which a part is stray.
     """
 
     format_version: int = FORMAT_VERSION
@@ -86,6 +88,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     mask_column: str | None = None
     targets: list[Target] = []
     activation: Literal["softmax", "sigmoid", "none"] = "softmax"
+    single_object: list[int] = []
+    min_object_voxels: list[PositiveInt] = []
 
     @model_validator(mode="after")
     def _check(self) -> "Plan":
@@ -200,7 +204,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         """The parts that decide a preprocessed volume. Plans that agree on them share a cache."""
         channels = [(c.normalization, c.clip, c.mean, c.std) for c in self.channels]
         grid = (self.label_values, self.ignore_label, self.crop) if self.label_values else self.roi_size
-        return self.spacing, channels, grid, self.format_version
+        objects = [(self.single_object, self.min_object_voxels)] if self.min_object_voxels else []
+        return self.spacing, channels, grid, self.format_version, *objects
 
 
 def load_plan(path: Path | str) -> Plan:

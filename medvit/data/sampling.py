@@ -188,12 +188,14 @@ class PatchStream(_Stream):
             start = starts[(image[:, *centres.T] > air[:, None] + AIR_MARGIN).any(0).argmax()]
         margin = (roi * MARGIN).astype(int)
         start, size = start - margin, roi + 2 * margin
-        label = _cut(self._volume(name, "label"), start, size, torch.int16, np.zeros(1))
         return {
             "case": name,
             "image": _cut(self._volume(name, "image"), start, size, torch.float32, air),
-            "label": label,
+            "label": self._label_within(name, start, size),
         }
+
+    def _label_within(self, name: str, start: np.ndarray, size: np.ndarray) -> Tensor:
+        return _cut(self._volume(name, "label"), start, size, torch.int16, np.zeros(1))
 
 
 def _cut(volume: Tensor, start: np.ndarray, size: np.ndarray, dtype: torch.dtype, fill: np.ndarray) -> Tensor:

@@ -16,13 +16,13 @@ from medvit.data.case import Case
 from medvit.data.masks import read_mask
 from medvit.data.padding import fill_padding
 from medvit.data.parallel import map_cases
-from medvit.data.parts import are_lesions, label_parts, structures
+from medvit.data.parts import are_lesions, label_parts, largest_pieces, structures
 from medvit.data.regions import region_box
 from medvit.data.scans import read_image, source_files
 from medvit.errors import MedvitError
 from medvit.io.orientation import to_ras
 
-SURVEY_VERSION = 6
+SURVEY_VERSION = 7
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -42,6 +42,7 @@ class Facts(BaseModel, frozen=True):
         outside_body: how many labelled voxels that box leaves out.
         thickness_mm: of each mask value, as the side of a cube with the same ratio of volume to surface.
         parts: how many connected parts each mask value has.
+        pieces: the largest of them and of the stray ones, each as its voxels, its lowest corner and its highest.
     """
 
     image_digest: str
@@ -59,6 +60,7 @@ class Facts(BaseModel, frozen=True):
     outside_body: int = 0
     thickness_mm: dict[int, float] = {}
     parts: dict[int, int] = {}
+    pieces: dict[int, list[tuple[int, ...]]] = {}
 
 
 def digest(*parts: object) -> str:
@@ -91,6 +93,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
     image = to_ras(stored)
     warnings, inside, mask_digest, thumbnail = stored.warnings, None, "", []
     voxels: dict[int, int] = {}
+    pieces: dict[int, list[tuple[int, ...]]] = {}
     centres: dict[int, tuple[float, ...]] = {}
     image_digest = digest(image.data.shape, *image.data)
     fill_all_padding(image.data)
@@ -101,11 +104,16 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         labels = np.ascontiguousarray(mask.data[0])
         voxels, centres = _measure_labels(labels, case.mask)
         warnings, mask_digest = warnings + mask.warnings, digest(labels)
+        if case.marks is not None:
+            mask_digest = digest(mask_digest, sorted(map(repr, case.marks)))
         if set(centres) - {ignore_label}:
             inside = (labels != 0) & (labels != (ignore_label or 0))
         for value, _, structure in structures(labels, sorted(set(centres) - {ignore_label or 0})):
             thickness_mm[value] = _thickness_mm(structure, image.spacing)
-            parts[value] = int(are_lesions(label_parts(structure)[1]).sum())
+            if case.marks is not None:  # what was painted for them has no parts of the user's
+                continue
+            numbered, sizes = label_parts(structure)
+            parts[value], pieces[value] = int(are_lesions(sizes).sum()), largest_pieces(numbered, sizes)
             if ignore_label not in centres and _skips_slices(structure):
                 warnings += (
                     f"{case.mask} has the value {value} on single slices with empty ones between, which are taught "
@@ -133,6 +141,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         outside_body=0 if inside is None else int(np.count_nonzero(inside) - np.count_nonzero(inside[body])),
         thickness_mm=thickness_mm,
         parts=parts,
+        pieces=pieces,
     )
 
 
@@ -189,6 +198,7 @@ def survey(
         # ctime moves even where a copy has kept the size and the modification time.
         stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
         key = digest(SURVEY_VERSION, stamps, case.row, case.mask is None, case.segments, label_grid, ignore_label)
+        key = key if case.marks is None else digest(key, case.marks)
         path = cache_dir / "survey" / f"{key}.json"
         with suppress(FileNotFoundError, ValidationError):
             return Facts.model_validate_json(path.read_bytes())

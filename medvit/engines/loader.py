@@ -22,7 +22,7 @@ from medvit.engines.signals import STOP_SIGNALS
 from medvit.engines.speed import total_memory
 
 RESIDENT_SHARE = 0.3  # of a GPU's memory; the batch may take a half
-STREAMS = (PatchStream, VolumeStream)
+STREAMS: list[type] = [PatchStream, VolumeStream]  # those that can cut samples on a GPU; a task may add its own
 SHARED_MEMORY, SHARED_SHARE = Path("/dev/shm"), 0.9
 HELD_BATCHES = 2  # by the trainer, beside those that wait
 MAX_WAITING = 0.05

@@ -23,7 +23,7 @@ HOMES = {
     "bundle.training": "commands.train",
     "bundle.writing": "runs.bundle_files bundle.recording",
     "data.case": "io.voxels",
-    "data.checks": "tasks.segmentation.checks",
+    "data.checks": "data.mask_checks",
     "data.dicom": "io.dicom",
     "data.documents": "io.documents",
     "data.files": "io.paths data.folders",

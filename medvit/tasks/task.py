@@ -174,6 +174,10 @@ class Task(ABC, Generic[Own]):
         """Refuse options that do not fit this model."""
         return
 
+    def scans_among(self, listed: list[Case]) -> list[Case]:
+        """Which of a table's or a folder's entries to predict."""
+        return listed
+
     def label_notes(self, manifest: Manifest, plan: Plan) -> list[str]:
         """How a test set's labels differ from the model's."""
         return []

@@ -10,9 +10,9 @@ from medvit.bundle.workflows import open_training
 from medvit.commands.cv import cross_validate
 from medvit.data.case import Split
 from medvit.data.checks import channel_problems, label_problems, leaks
+from medvit.data.mask_checks import unpaintable_regions
 from medvit.data.survey import survey
 from medvit.errors import MedvitError
-from medvit.tasks.segmentation.checks import unpaintable_regions
 from tests import synthetic
 from tests.plans import plan_with, save_case
 

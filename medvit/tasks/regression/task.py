@@ -14,12 +14,12 @@ from medvit.data.case import Case, Manifest
 from medvit.data.plan import Plan, Size, Target
 from medvit.data.survey import Facts
 from medvit.errors import MedvitError, abridge
+from medvit.io.numbers import parse_numbers
 from medvit.metrics.cautions import unlearnt_warnings
 from medvit.metrics.headlines import Headline
 from medvit.networks.regressor import Regressor
 from medvit.reports.markdown import escape
 from medvit.tasks.options import AUTO, OR_AUTO, Options, as_three, as_word
-from medvit.tasks.regression.numbers import parse_numbers
 from medvit.tasks.regression.report import report_content
 from medvit.tasks.regression.scores import ERRORS, PREDICTED, mae_statistic, summarize_errors
 from medvit.tasks.task import Focus, Rows, Sampling, Summary, register_task

@@ -6,18 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import BeforeValidator, Field, field_validator
-from torch import Tensor, nn
+from torch import Tensor
 
 from medvit.data.case import MASKS, Case, Columns, Manifest, Split
 from medvit.data.manifests import read_manifest
+from medvit.data.mask_checks import (
+    other_names,
+    outside_the_body,
+    undeclared_labels,
+    unmixed_labels,
+    unpaintable_regions,
+)
+from medvit.data.patch_planning import plan_segmentation
 from medvit.data.plan import Plan
-from medvit.data.planner import Wishes, assemble_plan, kept_extent
+from medvit.data.planner import Wishes, assemble_plan
 from medvit.data.survey import Facts
-from medvit.engines.inferers import WindowInferer
 from medvit.errors import MedvitError, check_choice
 from medvit.metrics import segmentation
 from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
@@ -38,19 +43,11 @@ from medvit.tasks.options import (
     as_list,
     as_word,
 )
-from medvit.tasks.segmentation.checks import (
-    other_names,
-    outside_the_body,
-    undeclared_labels,
-    unmixed_labels,
-    unpaintable_regions,
-)
-from medvit.tasks.segmentation.planning import plan_segmentation
+from medvit.tasks.patches import PatchTask, focus_around
 from medvit.tasks.segmentation.report import report_content
 from medvit.tasks.segmentation.scores import MIN_DICE, mask_path, score_masks
 from medvit.tasks.segmentation.validation import DiceScorer
-from medvit.tasks.task import Focus, Results, Rows, Summary, Task, register_task
-from medvit.transforms.resample import pad
+from medvit.tasks.task import Focus, Results, Rows, Summary, register_task
 
 FEWEST_MASKS = 5
 
@@ -79,11 +76,11 @@ class SegmentationOptions(Options, frozen=True):
 
 
 @register_task
-class Segmentation(Task[SegmentationOptions]):
+class Segmentation(PatchTask[SegmentationOptions]):
     name = head = "segmentation"
     headline = Headline("mean_dice", "mean Dice", segmentation.headline, "truth_ml")
     options_type = SegmentationOptions
-    fewest_steps, trains_on_patches, output_format = 50, True, ("image", "segmentation")
+    output_format = ("image", "segmentation")
 
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
         if len(columns.labels) > 1:
@@ -120,20 +117,6 @@ class Segmentation(Task[SegmentationOptions]):
 
     def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
         return unpaintable_regions(plan) + (outside_the_body(facts) if plan.crop else [])
-
-    def batch_size(self, voxels: int, busy_voxels: int) -> int:
-        return min(max(busy_voxels // voxels, 2), 8)
-
-    def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
-        windows = WindowInferer(
-            plan, plan.roi_size, stretch=inferer.get("stretch", 0) if isinstance(inferer, dict) else 0
-        )
-        voxels = 0.0
-        for shape in (kept_extent(case, plan.crop) / plan.spacing for case in cases):
-            window = np.array(windows.window_for(shape.tolist(), network))
-            counts = 1 + np.ceil(np.maximum(shape - window, 0) / (window * (1 - (self.options.overlap or 0))))
-            voxels += (counts * window).prod()
-        return voxels
 
     def check_prediction(self, plan: Plan) -> None:
         for value in self.options.largest_component or ():
@@ -174,10 +157,4 @@ class Segmentation(Task[SegmentationOptions]):
             sizes = (torch.bincount(found.flatten(), minlength=len(members))[:, None] * members).sum(0)
             output = int(sizes.argmax()) + (not plan.regions)
         where = (members[:, output][found] if plan.regions else found == output).nonzero()
-        shape, roi = np.array(scan["image"].shape[1:]), np.array(plan.roi_size)
-        centre = where.median(0).values.numpy() if len(where) else shape // 2
-        start = np.where(shape < roi, (shape - roi) // 2, np.clip(centre - roi // 2, 0, np.maximum(shape - roi, 0)))
-        # Negative padding crops.
-        pads = [int(side) for pair in zip(-start[::-1], (start + roi - shape)[::-1], strict=True) for side in pair]
-        window, back = pad(scan["image"], pads, plan.crop), [-side for side in pads]
-        return Focus(output, window, lambda heat: scan["geometry"].restore(F.pad(heat, back)))
+        return focus_around(where.median(0).values.numpy() if len(where) else None, output, plan, scan)

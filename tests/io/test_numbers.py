@@ -1,6 +1,6 @@
 import pytest
 
-from medvit.tasks.regression.numbers import parse_numbers
+from medvit.io.numbers import parse_numbers
 
 
 @pytest.mark.parametrize(
