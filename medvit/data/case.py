@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from medvit.io.slicer import Segment
 from medvit.io.tables import column_key
 
 # The kinds of label that a layout can hold, each named for the task that it suggests.
@@ -12,18 +13,33 @@ MASKS, CELLS = "segmentation", "classification"
 
 @dataclass(frozen=True)
 class Columns:
-    """What to take from a table or a datalist.
+    """What to take from a data set: the columns of a table or a datalist, or the files of each case.
 
     Attributes:
         mask: the column of masks to which the scans are cropped.
         raw: leave the labels in each case's `cells`, empty or not, for the task to interpret.
         task: who asks, for messages.
+        image_files, label_files: patterns within a case's folder, or among a study's DICOM series.
+        structures: the names to learn, each with its other spellings.
+        missing: `unlabelled` or `absent`, for a structure that a case has no mask of.
+        remembered: which of the patterns are a run's, and so give way where the data have another layout.
+        modalities: of a model's channels, to choose DICOM series by where no pattern does.
     """
 
     labels: tuple[str, ...] = ("label",)
     mask: str | None = None
     raw: bool = False
     task: str | None = None
+    image_files: tuple[str, ...] = ()
+    label_files: tuple[str, ...] = ()
+    structures: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    missing: str | None = None
+    remembered: tuple[str, ...] = ()
+    modalities: tuple[str, ...] = ()
+
+    def insists(self, key: str) -> bool:
+        """Whether the user has set these patterns for this data set."""
+        return bool(getattr(self, key)) and key not in self.remembered
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -44,6 +60,16 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Structure:
+    """A named structure of one case: a segment of a file, or else the whole file. `value` is its mask value."""
+
+    name: str
+    file: Path
+    segment: Segment | None = None
+    value: int = 1
+
+
+@dataclass(frozen=True)
 class Case:
     """One scan and what is known about it.
 
@@ -53,7 +79,12 @@ class Case:
         class_name: the label of a classification case.
         split: `train`, `val` or `test`, where the user's manifest says so.
         row: the array's name and the index in it, for a case inside an `.npz`.
-        segments: the mask value of each segment's name, in lower case, for a mask that names its segments.
+        structures: what the mask is made of, where it has names and no values. `mask` is then the first file.
+        blends: the mask value of the voxels that are in just these structures, for those that may overlap.
+        unknown: the mask values of structures that nobody drew in this case.
+        series: the files of each image, where those were picked from a DICOM export.
+        private: the patient's names and birth date, which no message may repeat.
+        suv: whether a PET series is converted to SUV.
         region: a mask to whose box the scan is cropped.
         targets: the numbers to learn, with NaN where there is none.
         cells: the text of the case's row in a table, less the image.
@@ -69,15 +100,21 @@ class Case:
     fold: int | None = None
     split: str | None = None
     row: tuple[str, int] | None = None
+    structures: tuple[Structure, ...] | None = None
     segments: tuple[tuple[str, int], ...] = ()
     region: Path | None = None
     targets: tuple[float, ...] = ()
     cells: Mapping[str, str] = field(default_factory=dict, compare=False)
     place: str = field(default="", compare=False)
     marks: tuple[Mark, ...] | None = None
+    blends: tuple[tuple[tuple[int, ...], int], ...] = ()
+    unknown: tuple[int, ...] = ()
+    series: tuple[tuple[Path, ...], ...] = field(default=(), repr=False)
+    private: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    suv: bool = True
 
     def unlabelled(self) -> "Case":
-        return replace(self, mask=None, class_name=None, targets=(), marks=None)
+        return replace(self, mask=None, class_name=None, targets=(), marks=None, structures=None, blends=(), unknown=())
 
 
 @dataclass(frozen=True)
@@ -103,6 +140,9 @@ class Manifest:
         problems: one sentence for each case that had to be left out. Training refuses a manifest that has any.
         warnings: one sentence for each thing that the user may have meant to count, and that does not.
         region_values: the mask value that is written for each region, where the manifest says.
+        notes: how the layout was read, and what was left out by design.
+        image_files, label_files: the patterns that found the cases, whether given or worked out.
+        drawn: by case id, the name of every structure that it has, chosen or not.
     """
 
     source: Path
@@ -117,3 +157,7 @@ class Manifest:
     problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     region_values: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
+    image_files: tuple[str, ...] = ()
+    label_files: tuple[str, ...] = ()
+    drawn: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from medvit.data.case import Case
 from medvit.errors import MedvitError
 from medvit.io.geometry import check_shape, grid_difference, reorder_like
 from medvit.io.npz import open_array
+from medvit.io.paths import is_dicom_file
 from medvit.io.volumes import files_of, read_file
 from medvit.io.voxels import Volume
 
@@ -32,6 +33,14 @@ def read_image(case: Case) -> Volume:
         warnings += channel.warnings
         first = replace(first, data=data[:1])  # Frees the first file's own copy.
     return Volume(data, first.affine, first.oriented, tuple(warnings), first.forms)
+
+
+def dicom_source(case: Case) -> list[Path]:
+    """The files of the case's first channel, if that is DICOM."""
+    path = case.images[0]
+    if case.series:
+        return list(case.series[0])
+    return files_of(path) if path.is_dir() or is_dicom_file(path) else []
 
 
 def source_files(case: Case) -> list[Path]:

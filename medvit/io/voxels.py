@@ -17,6 +17,7 @@ class Volume:
         warnings: what was odd about the file, each a sentence that names it.
         forms: a NIfTI header's fields for its qform and sform, which results repeat.
         step: the scale factor of integers that were stored with one, or 0.
+        frame, series: a DICOM series' FrameOfReferenceUID and SeriesInstanceUID.
     """
 
     data: np.ndarray
@@ -25,6 +26,8 @@ class Volume:
     warnings: tuple[str, ...] = ()
     forms: Mapping[str, np.ndarray] | None = None
     step: float = 0.0
+    frame: str = ""
+    series: str = ""
 
     @property
     def spacing(self) -> tuple[float, ...]:
