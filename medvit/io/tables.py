@@ -70,9 +70,9 @@ def find_columns(path: Path, name: re.Pattern[str]) -> list[str]:
     return max(([cell for cell in cells if name.fullmatch(cell)] for _, _, cells in rows), key=len, default=[])
 
 
-def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """Write a UTF-8 CSV with every key of the rows as a column. No text in it runs as a formula."""
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+def write_table(path: Path, rows: Sequence[Mapping[str, object]], columns: Sequence[str] = ()) -> None:
+    """Write a UTF-8 CSV with `columns`, then every other key of the rows. No text in it runs as a formula."""
+    columns = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(_quote, columns))
