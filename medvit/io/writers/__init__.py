@@ -1,0 +1,1 @@
+"""A mask with named structures, in the formats that clinicians' viewers open."""
