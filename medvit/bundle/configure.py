@@ -28,6 +28,7 @@ from medvit.io.configs import LIVE, as_meant, differences, literal, look_up, ref
 from medvit.io.documents import read_yaml
 from medvit.runs.continuation import changed_choices, choices_in
 from medvit.runs.folder import FREE_KEYS, RunFolder
+from medvit.runs.upgrade import upgrade_outputs
 from medvit.tasks.bundles import bundle_configs, read_stage
 from medvit.tasks.options import AUTO
 from medvit.tasks.task import REGISTRY, Task, find_task
@@ -165,10 +166,11 @@ def _adopt_run(
     if not (run / "plan.json").is_file():
         return
     from_template = folder.resolve() != run.resolve() and not (folder / "plan.json").is_file()
-    for key, value in read_stage(run, stage).items():
+    for key, value in (stored := read_stage(run, stage)).items():
         untouched = from_template and key not in typed and key in shipped and config.get(key) == shipped[key]
         if key not in config or untouched:
             config[key] = value
+    upgrade_outputs(config, stored, shipped)
 
 
 def _value(parser: ConfigParser, key: str) -> Any:

@@ -72,6 +72,8 @@ class Prediction:
         for parent in (output, *output.parents):
             if output.is_relative_to(RunFolder(parent).eval) and RunFolder(parent).provenance.exists():
                 raise MedvitError(f"output_dir: {output} holds a run's own scores. Choose another folder.")
+        for writer in predictor.writers:
+            writer.check(cases)
         existing = [path for path in (*targets, *others) if path.exists()]
         if existing and not self.settings.overwrite:
             raise MedvitError(f"{existing[0]} exists. Choose another output_dir, or set overwrite: true.")

@@ -50,18 +50,21 @@ class Writer(ABC):
     def paths(self, cases: Sequence[Case]) -> list[Path]:
         """What it would write, to be checked before any work."""
 
+    def check(self, cases: Sequence[Case]) -> None:
+        """Refuse, before any work, what it could not write."""
+        return
+
     @abstractmethod
     def take(self, output: dict[str, Any]) -> None:
-        """One scan's dictionary, after `postprocessing`."""
+        """One scan's dictionary, after `postprocessing`. It may add to its `warnings`, or fail that scan alone."""
 
     def write(self) -> None:
         """After the last scan, on every rank."""
         return
 
     def attach(self, engine: Any) -> None:
-        engine.add_event_handler(
-            Events.ITERATION_COMPLETED, lambda: engine.state.output and self.take(engine.state.output)
-        )
+        hand = engine.hand_to if isinstance(engine, Predictor) else lambda writer: writer.take(engine.state.output)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: engine.state.output and hand(self))
 
 
 class Predictor(SupervisedEvaluator):
@@ -134,6 +137,20 @@ class Predictor(SupervisedEvaluator):
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
+
+    def hand_to(self, writer: Writer) -> None:
+        """A scan that a writer refuses has failed, and reaches no later one."""
+        output: Any = self.state.output
+        said = len(output.get("warnings", ()))
+        try:
+            writer.take(output)
+        except MedvitError as error:
+            if isinstance(error, OSError):
+                raise
+            self.failures.append(f"{output['case'].id}: {error}")
+            self.state.output = {}
+        for warning in output.get("warnings", ())[said:]:
+            self._warn(warning)
 
     def _warn(self, warning: str) -> None:
         if not any(line.endswith(warning) for line in self.known):

@@ -21,6 +21,10 @@ def colour(index: int) -> str:
     return PALETTE[index % len(PALETTE)]
 
 
+def rgb(index: int) -> tuple[int, ...]:
+    return tuple(bytes.fromhex(colour(index)[1:]))
+
+
 def new_figure(width: float, height: float, **options: Any) -> Figure:
     """A figure of this many inches that pyplot does not know of, so nothing has to close it."""
     figure = Figure(figsize=(width, height), dpi=DPI, facecolor="white", **options)

@@ -10,6 +10,7 @@ precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, 
 tta: true  # average the final predictions over the plan's mirror_axes
 label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
 overlap: 0.5  # of neighbouring sliding windows
+output_format: nifti  # nifti, seg_nrrd, rtstruct or dicom_seg, or a list of them
 largest_component: []  # mask values of which only the largest connected part is kept
 save_probabilities: false  # also write probabilities/<case>.nii.gz
 
@@ -65,7 +66,10 @@ network:
   device: "@device"
 dataset: {_target_: medvit.engines.predictor.Scans, data: $@job.scans, transform: "@preprocessing"}
 handlers:
-  - {_target_: medvit.tasks.segmentation.writer.MaskWriter, output_dir: "@predictions_dir"}
+  - _target_: medvit.tasks.segmentation.writer.MaskWriter
+    output_dir: "@predictions_dir"
+    plan: "@plan"
+    formats: "@output_format"
 evaluator:
   _target_: medvit.engines.predictor.Predictor
   device: "@device"

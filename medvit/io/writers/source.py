@@ -19,7 +19,7 @@ from medvit.io.writers.legend import Entry
 
 MAKER = "medvit"
 REFERENCES = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID", "FrameOfReferenceUID")
-# A result must have these, even if they are empty. Anonymisers remove them, or leave what highdicom would refuse or log.
+# A result must have these, even empty. Anonymisers remove them, or leave what highdicom would refuse or log.
 IDENTITY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex"),
     *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),

@@ -42,14 +42,20 @@ from medvit.tasks.options import (
     Text,
     as_list,
     as_word,
+    one_of,
 )
 from medvit.tasks.patches import PatchTask, focus_around
 from medvit.tasks.segmentation.report import report_content
 from medvit.tasks.segmentation.scores import MIN_DICE, mask_path, score_masks
 from medvit.tasks.segmentation.validation import DiceScorer
+from medvit.tasks.segmentation.writer import NIFTI, SUFFIXES
 from medvit.tasks.task import Focus, Results, Rows, Summary, register_task
 
 FEWEST_MASKS = 5
+
+
+def _divided(value: Any) -> Any:
+    return re.findall(r"[\w.-]+", value) if isinstance(value, str) else as_list(value)
 
 
 class SegmentationOptions(Options, frozen=True):
@@ -61,6 +67,15 @@ class SegmentationOptions(Options, frozen=True):
     surface_tolerance_mm: Positive | None = None
     largest_component: Any = False
     save_probabilities: bool | None = None
+    output_format: Annotated[list[Annotated[str, one_of(*SUFFIXES)]], BeforeValidator(_divided)] = [NIFTI]
+
+    @field_validator("output_format")
+    @classmethod
+    def _check_formats(cls, value: list[str]) -> list[str]:
+        """Scores come from NIfTI masks."""
+        if not value:
+            raise ValueError(f"Give one or more of {', '.join(SUFFIXES)}")
+        return list(dict.fromkeys([NIFTI] * (cls.stage == "evaluate") + value))
 
     @field_validator("largest_component")
     @classmethod

@@ -1,28 +1,91 @@
 """Predicted masks on disk."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from medvit.console import warn
 from medvit.data.case import Case
+from medvit.data.plan import Plan
+from medvit.data.scans import dicom_source
 from medvit.engines.predictor import Writer
+from medvit.errors import MedvitError, abridge, raise_problems
 from medvit.io.volumes import write_volume
+from medvit.io.writers.dicom_seg import write_dicom_seg
+from medvit.io.writers.legend import Entry, storable_names
+from medvit.io.writers.rtstruct import write_rtstruct
+from medvit.io.writers.seg_nrrd import write_seg_nrrd
+from medvit.io.writers.source import read_source, unfit_source
+from medvit.reports.style import rgb
+
+NIFTI = "nifti"
+SUFFIXES = {NIFTI: ".nii.gz", "seg_nrrd": ".seg.nrrd", "rtstruct": ".rtstruct.dcm", "dicom_seg": ".seg.dcm"}
+DICOM_WRITERS = {"rtstruct": write_rtstruct, "dicom_seg": write_dicom_seg}
+MAPS = {"probabilities": "probabilities", "uncertainty_map": "uncertainty"}  # an output's key, and its folder
+
+
+def legend(plan: Plan) -> list[Entry]:
+    named = zip(storable_names(list(plan.structures)), plan.structures.values(), strict=True)
+    return [Entry(name, tuple(values), rgb(i)) for i, (name, values) in enumerate(named)]
 
 
 class MaskWriter(Writer):
-    """Writes `<case>.nii.gz`, and `probabilities/<case>.nii.gz` where the output has them."""
+    """Writes `<case>` in each of `formats`, and the `MAPS` that the output has. All but NIfTI need the plan."""
 
-    def __init__(self, output_dir: str) -> None:
-        self.folder = Path(output_dir)
+    def __init__(self, output_dir: str, plan: Plan | None = None, formats: Sequence[str] = (NIFTI,)) -> None:
+        self.folder, self.formats = Path(output_dir), [formats] if isinstance(formats, str) else list(formats)
+        self.dicom = [kind for kind in self.formats if kind in DICOM_WRITERS]
+        self.names, self.entries = (list(plan.structures), legend(plan)) if plan else ([], [])
 
     def paths(self, cases: Sequence[Case]) -> list[Path]:
-        return [self.folder / f"{case.id}.nii.gz" for case in cases]
+        """With the cases' earlier masks in other formats, which new ones would contradict."""
+        return [path for case in cases for path in (*self._own(case).values(), *self._others(case))]
+
+    def check(self, cases: Sequence[Case]) -> None:
+        for name, entry in zip(self.names, self.entries, strict=True):
+            if name != entry.name and self.formats != [NIFTI]:
+                warn(f"{name!r} is written as {entry.name!r}: a name is one line of 64 bytes, without a backslash.")
+        if not self.dicom:
+            return
+        asked, problems, plain = f"output_format: {' and '.join(self.dicom)}", [], []
+        for case in cases:
+            with suppress(MedvitError):  # a damaged scan fails by itself, when its turn comes
+                if not (files := dicom_source(case)):
+                    plain += [case.id] * case.images[0].is_file()
+                elif self.folder.resolve() == files[0].parent.resolve():
+                    problems.append(f"output_dir holds the DICOM series of {case.id}. Choose another folder.")
+                elif reason := unfit_source(files):
+                    problems.append(f"{asked} cannot be written for {case.id}, which {reason}. Use nifti or seg_nrrd.")
+        if plain:
+            problems.append(
+                f"{asked} must refer to a DICOM series, and {len(plain)} of the {len(cases)} scans are not DICOM "
+                f"({abridge(plain)}). Predict their DICOM series, or use nifti or seg_nrrd."
+            )
+        raise_problems(problems, "the scans")
 
     def take(self, output: dict[str, Any]) -> None:
-        (path,), geometry = self.paths([output["case"]]), output["geometry"]
-        place = geometry.affine, geometry.oriented, geometry.forms
-        write_volume(path, output["pred"], *place)
-        if "probabilities" not in output:
-            (self.folder / "probabilities" / path.name).unlink(missing_ok=True)  # they were an older mask's
-        else:
-            write_volume(self.folder / "probabilities" / path.name, output["probabilities"], *place)
+        case, mask, geometry = output["case"], output["pred"], output["geometry"]
+        paths, place = self._own(case), (geometry.affine, geometry.oriented, geometry.forms)
+        if self.dicom:
+            source = read_source(dicom_source(case), geometry.affine, mask.shape)
+            for kind in self.dicom:
+                DICOM_WRITERS[kind](paths[kind], mask, source, self.entries)
+        if NIFTI in paths:
+            write_volume(paths[NIFTI], mask, *place)
+        if "seg_nrrd" in paths:
+            write_seg_nrrd(paths["seg_nrrd"], mask, geometry.affine, self.entries, geometry.oriented)
+        for key, folder in MAPS.items():
+            path = self.folder / folder / f"{case.id}.nii.gz"
+            # Maps that are not asked for were an older mask's.
+            write_volume(path, output[key], *place) if key in output else path.unlink(missing_ok=True)
+        # They may have been corrected by hand, so they stay.
+        stale = [f"{case.id}: {path.name} is left from an earlier prediction." for path in self._others(case)]
+        output["warnings"] = [*output.get("warnings", ()), *stale]
+
+    def _own(self, case: Case) -> dict[str, Path]:
+        return {kind: self.folder / f"{case.id}{SUFFIXES[kind]}" for kind in self.formats}
+
+    def _others(self, case: Case) -> list[Path]:
+        paths = (self.folder / f"{case.id}{suffix}" for kind, suffix in SUFFIXES.items() if kind not in self.formats)
+        return list(filter(Path.exists, paths))
