@@ -88,6 +88,7 @@ def staged_eval(folder: RunFolder) -> Iterator[Path]:
 def _predict_validation(experiment: Experiment, staging: Path) -> list[str]:
     """Returns the warnings."""
     settings = {"output_dir": staging / "predictions", "device": str(experiment.request.device)}
+    settings |= experiment.task.validation_settings()
     workflow = open_run(
         experiment.folder, **settings, **{"dataset::data": [case.unlabelled() for case in experiment.validation_cases]}
     )

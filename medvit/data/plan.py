@@ -60,6 +60,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         mirror_pairs: mask values that change places when a scan is mirrored left to right.
         region_values: the mask value that is painted for each region, if the data set names them.
         seen_extent: the smallest and the largest field of view among the training scans, in mm.
+        seen_ml: the smallest and the largest volume of each structure among the training masks.
         label_column, mask_column: where a table has the labels, and the masks to which scans are cropped.
         targets: the network's outputs, where those are not `classes`.
         activation: what makes them probabilities. `regions` always take a sigmoid.
@@ -84,6 +85,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     mirror_pairs: list[tuple[int, int]] = []
     region_values: list[int] = []
     seen_extent: tuple[Spacing, Spacing] | None = None
+    seen_ml: dict[str, tuple[float, float]] = {}
     label_column: list[str] = Field(["label"], min_length=1)
     mask_column: str | None = None
     targets: list[Target] = []

@@ -193,6 +193,10 @@ class Task(ABC, Generic[Own]):
     def final_curves(self, summary: Mapping[str, Any]) -> dict[str, float | None]:
         return {key: summary[key] for key in (self.headline.key, *self.curves)}
 
+    def validation_settings(self) -> dict[str, Any]:
+        """Prediction settings for a run's own validation cases."""
+        return {}
+
     def fold_settings(self) -> dict[str, Any]:
         """For each fold of a cross-validation, to leave a choice to the pooled cases."""
         return {}

@@ -7,6 +7,7 @@ import pytest
 
 import medvit
 from medvit.errors import MedvitError, RunError
+from medvit.io.tables import read_own_table
 from tests import synthetic
 
 
@@ -48,8 +49,8 @@ def test_prediction_carries_on_past_bad_files(trained, scans, tmp_path, command,
     synthetic.save(scans / "case_01.nii.gz", np.ones((*synthetic.SHAPE, 2), np.float32))
     status, printed = command("predict", trained(task), scans, output_dir=tmp_path / "out")
     assert status == 1 and "2 of 3 scans failed" in printed and "case_00" in printed and "2 channel(s)" in printed
-    (written,) = (tmp_path / "out").iterdir()
-    assert written.name == "case_02.nii.gz" or written.read_text().splitlines()[1].startswith("case_02,")
+    (row,) = read_own_table(max((tmp_path / "out").glob("*.csv")))
+    assert row["case"] == "case_02" and {path.name for path in tmp_path.glob("out/*.gz")} <= {"case_02.nii.gz"}
     with pytest.raises(RunError):
         medvit.predict(trained(task), scans, tmp_path / "again")
     assert command("predict", trained(task), scans / "case_01.nii.gz", output_dir=tmp_path / "one")[0] == 2
@@ -99,7 +100,7 @@ def test_a_manifests_labels_are_never_written_over(trained, tmp_path, command, v
 
 @pytest.mark.parametrize("task", ["segmentation", "classification"])
 def test_results_are_replaced_only_on_request(trained, scans, tmp_path, task):
-    result = min(medvit.predict(trained(task), scans, tmp_path / "out").iterdir())
+    result = min(medvit.predict(trained(task), scans, tmp_path / "out").glob("[!.]*"))
     result.write_bytes(b"corrected by hand")
     with pytest.raises(MedvitError, match="overwrite"):
         medvit.predict(trained(task), scans, tmp_path / "out", overwrite="false")

@@ -13,6 +13,8 @@ overlap: 0.5  # of neighbouring sliding windows
 output_format: nifti  # nifti, seg_nrrd, rtstruct or dicom_seg, or a list of them
 largest_component: []  # mask values of which only the largest connected part is kept
 save_probabilities: false  # also write probabilities/<case>.nii.gz
+save_uncertainty: false  # also write uncertainty/<case>.nii.gz
+save_results: true  # write results.csv, detections.csv and review.html
 
 # --- The trained model ---
 task: segmentation
@@ -59,6 +61,8 @@ postprocessing:
       plan: "@plan"
       largest_component: "@largest_component"
       probabilities: "@save_probabilities"
+      confidence: "@save_results"
+      uncertainty: "@save_uncertainty"
 network:
   _target_: medvit.engines.weights.load_weights
   network: "@network_def"
@@ -70,6 +74,10 @@ handlers:
     output_dir: "@predictions_dir"
     plan: "@plan"
     formats: "@output_format"
+  - _target_: medvit.tasks.segmentation.results.ResultsWriter
+    _disabled_: $not @save_results
+    output_dir: "@predictions_dir"
+    plan: "@plan"
 evaluator:
   _target_: medvit.engines.predictor.Predictor
   device: "@device"

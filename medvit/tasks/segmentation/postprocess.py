@@ -12,6 +12,7 @@ from medvit.data.masks import label_type
 from medvit.data.parts import label_parts
 from medvit.data.plan import Plan
 from medvit.io.orientation import from_ras
+from medvit.tasks.segmentation.confidence import Confidence
 from medvit.transforms.resample import ROWS, resize_stream
 
 
@@ -66,10 +67,20 @@ class RestoreMask:
         largest_component: mask values of which only the largest connected part is kept. `findings` says how many
             ml that took from each class.
         probabilities: also return `probabilities`, (channels, x, y, z).
+        confidence: also return `confidence`, for results.csv and detections.csv.
+        uncertainty: also return `uncertainty_map`, the probability that each voxel is wrong.
     """
 
-    def __init__(self, plan: Plan, largest_component: Sequence[int] = (), probabilities: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        largest_component: Sequence[int] = (),
+        probabilities: bool = False,
+        confidence: bool = False,
+        uncertainty: bool = False,
+    ) -> None:
         self.plan, self.largest_component, self.probabilities = plan, largest_component, probabilities
+        self.confidence, self.uncertainty = confidence or uncertainty, uncertainty
         self.values: np.ndarray = np.array(
             plan.label_values, label_type(min(plan.label_values), max(plan.label_values))
         )
@@ -81,13 +92,16 @@ class RestoreMask:
         if kept is not None and not self.plan.regions:
             kept[0] = 1
         pieces = (piece for slab in slabs for piece in slab.split(ROWS, dim=1))
+        confidence = Confidence(self.plan, geometry) if self.confidence else None
         # The strongest logit is the most probable class, unless probabilities are blended first.
-        if kept is not None or self.plan.regions or data["image"].shape[-3:] != geometry.kept_shape:
+        if kept is not None or confidence or self.plan.regions or data["image"].shape[-3:] != geometry.kept_shape:
             pieces = (to_probabilities(piece, self.plan) for piece in pieces)
         row, decided = 0, []
         for piece in resize_stream(pieces, data["image"].shape[-3], geometry.kept_shape):
             rows = slice(row, row := row + piece.shape[1])
             decided.append(to_classes(piece, self.plan).short())
+            if confidence:
+                confidence.add(piece)
             if kept is not None:
                 kept[:, *body][:, rows] = piece.cpu().numpy()
         for plane, classes in zip(mask[body], torch.cat(decided).cpu().numpy(), strict=True):
@@ -100,6 +114,10 @@ class RestoreMask:
             values, counts = np.unique(whole[whole != mask], return_counts=True)
             removed_ml = {names[value]: float(count * voxel_ml) for value, count in zip(values, counts, strict=True)}
         result = {**data, "findings": removed_ml, "pred": from_ras(mask[None], geometry.affine)[0]}
+        if confidence:
+            result["confidence"] = confidence
+            if self.uncertainty:
+                result["uncertainty_map"] = from_ras(confidence.doubt[None], geometry.affine)[0]
         if removed_ml and "case" in data:
             result["warnings"] = [*data.get("warnings", ()), describe_removed(data["case"].id, removed_ml)]
         return result if kept is None else {**result, "probabilities": from_ras(kept, geometry.affine)}

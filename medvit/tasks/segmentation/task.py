@@ -45,6 +45,7 @@ from medvit.tasks.options import (
     one_of,
 )
 from medvit.tasks.patches import PatchTask, focus_around
+from medvit.tasks.segmentation.measures import seen_volumes
 from medvit.tasks.segmentation.report import report_content
 from medvit.tasks.segmentation.scores import MIN_DICE, mask_path, score_masks
 from medvit.tasks.segmentation.validation import DiceScorer
@@ -67,6 +68,8 @@ class SegmentationOptions(Options, frozen=True):
     surface_tolerance_mm: Positive | None = None
     largest_component: Any = False
     save_probabilities: bool | None = None
+    save_uncertainty: bool | None = None
+    save_results: bool | None = None
     output_format: Annotated[list[Annotated[str, one_of(*SUFFIXES)]], BeforeValidator(_divided)] = [NIFTI]
 
     @field_validator("output_format")
@@ -122,7 +125,8 @@ class Segmentation(PatchTask[SegmentationOptions]):
     def plan(self, manifest: Manifest, split: Split, facts: Mapping[str, Facts], wishes: Wishes) -> Plan:
         cases, crop = [facts[name] for name in split.train], None if self.options.crop == AUTO else self.options.crop
         own = plan_segmentation(manifest, cases, facts, wishes, crop)
-        return assemble_plan(manifest, cases, wishes, task=self.name, **own)
+        plan, by_id = assemble_plan(manifest, cases, wishes, task=self.name, **own), {c.id: c for c in manifest.cases}
+        return plan.model_copy(update={"seen_ml": seen_volumes(plan, [(by_id[n], facts[n]) for n in split.train])})
 
     def planned(self, plan: Plan) -> dict[str, Any]:
         return {"crop": plan.crop}
@@ -152,6 +156,10 @@ class Segmentation(PatchTask[SegmentationOptions]):
     def final_curves(self, summary: Mapping[str, Any]) -> dict[str, float | None]:
         each = {f"dice/{name}": scores["dice"] for name, scores in summary["classes"].items()}
         return each | super().final_curves(summary)
+
+    def validation_settings(self) -> dict[str, Any]:
+        """Scoring may still filter the masks, and cross-validation pools them, which tables beside them would miss."""
+        return {"save_results": False}
 
     def fold_settings(self) -> dict[str, Any]:
         return {"largest_component": False}
