@@ -51,7 +51,7 @@ def run_stage(command: list[object], log: Path, limit: float, rehearsal: bool) -
         **os.environ,
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
-        "STEP_SIDE": "64" if rehearsal else "96",
+        "MEDVIT_REHEARSAL": "1" * rehearsal,
     }
     environment |= {"OMP_NUM_THREADS": "1"} if "pytest" in command else {}
     with log.open("w") as file, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:

@@ -24,16 +24,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import timing
 from benchmarks.literal_iformer import LiteralIFormer
+from benchmarks.timing import REHEARSAL
 from medvit.atomic import write_json
 from medvit.networks import create_model, ops
 from medvit.networks.presets import PRESETS
 
-SIZE = (int(os.environ.get("STEP_SIDE", "96")),) * 3  # a contender's own process reads it too
+SIZE = (64 if REHEARSAL else 96,) * 3
 CLASSES = 3
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
-CALLS = 3 if CUDA else 1  # steps per timing
-WARM_UPS = 1  # besides a contender's first step and its trial: the heap grows for that long
+CALLS = 3 if CUDA and not REHEARSAL else 1  # steps per timing
+WARM_UPS = 0 if REHEARSAL else 1  # besides a contender's first step and its trial: the heap grows for that long
 # The literal port is timed as written, and again with its convolutions converted.
 LITERAL, LITERAL_CONVERTED = "literal_iformer", "literal_iformer_channels_last"
 # Training has glibc keep freed memory, so every contender gets the same.
@@ -53,7 +54,7 @@ class Group:
 GROUPS = {
     "segmentation": Group(
         "segmentation",
-        2 if CUDA else 1,
+        2 if CUDA and not REHEARSAL else 1,
         "iformer_small",
         {"swinunetr": 2, "dynunet": 1.5, "unetr": None} if CUDA else {"swinunetr": 6, "dynunet": 3, "unetr": 2},
     ),
@@ -147,7 +148,7 @@ class Step:
         path, training = self.contender.depthwise, self.contender.training
         with (
             mock.patch.object(ops, "depthwise_conv", DEPTHWISE[path]) if path else nullcontext(),
-            torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA, cache_enabled=False),
+            torch.autocast(DEVICE, torch.bfloat16, enabled=CUDA and not REHEARSAL, cache_enabled=False),
             torch.set_grad_enabled(training),
         ):
             logits = self.network(self.x)
@@ -225,7 +226,7 @@ def line_up(name: str, training: bool, execution: str, eager: dict[str, Any]) ->
         contenders += [[replace(ours, depthwise=path)] for path in DEPTHWISE]
     for peer in group.targets:
         settled = {LITERAL: False, LITERAL_CONVERTED: True}.get(peer, eager.get(peer, {}).get("channels_last"))
-        formats = [False, True] if settled is None else [settled]
+        formats = [False, True] if settled is None and not REHEARSAL else [bool(settled)]
         contenders.append([replace(ours, model=peer, channels_last=choice) for choice in formats])
     return contenders
 
@@ -262,7 +263,7 @@ def compare(contenders: list[list[Contender]], repeats: int, peak_gflops: float)
 
 
 def run(names: list[str], repeats: int, compiled: bool, output: Path, inference: bool = True) -> None:
-    dtype = torch.bfloat16 if CUDA else torch.float32
+    dtype = torch.bfloat16 if CUDA and not REHEARSAL else torch.float32
     peak = timing.matmul_peak_gflops(DEVICE, dtype)
     groups: dict[str, Any] = {name: {"task": GROUPS[name].task, "batch": GROUPS[name].batch} for name in names}
     report = {

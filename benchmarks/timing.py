@@ -1,5 +1,6 @@
 """Clocks, the hardware's description and its matrix-product peak."""
 
+import os
 import platform
 import re
 import statistics
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 
 from medvit.networks import ops
 
+REHEARSAL = bool(os.environ.get("MEDVIT_REHEARSAL"))  # as little work as will run; it measures nothing
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -33,7 +35,7 @@ def summarize(seconds: Sequence[float]) -> dict[str, float]:
 
 def matmul_peak_gflops(device: str, dtype: torch.dtype) -> float:
     """The best rate of a large square product, by either of torch's two routes to one."""
-    size = 8192 if device == "cuda" else 2048
+    size = 256 if REHEARSAL else 8192 if device == "cuda" else 2048
     x = torch.randn(size, size, device=device, dtype=dtype)
     routes = [lambda: F.linear(x, x), lambda: ops.linear(x, x)]
     return round(2 * size**3 / min(seconds_per_call(route, device) for route in routes * 8) / 1e9, 1)

@@ -143,6 +143,9 @@ if __name__ == "__main__":
     import monai  # noqa: F401  Libraries look for a GPU as they are imported.
     import torch._dynamo
 
+    from medvit.commands import doctor
+
+    doctor.SIDES["cuda"] = doctor.SMALL_SIDE = 32  # a GPU's sizes would take a CPU many minutes
     del sys.argv[0]
     with pretending():
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -81,6 +81,7 @@ def plan_run(request: Request[TrainingSettings], processes: int = 1) -> tuple[Fi
                 f"spacing: {times(findings.plan.spacing)} mm, as the budget is too short for scans "
                 f"of {times(fine.spacing)} mm. The thinnest structure is still several voxels across."
             )
+    budget.reasons[:0] = findings.manifest.notes
     if findings.plan is not None:
         budget.reasons += _plan_reasons(findings.plan, asked)
     return findings, budget

@@ -65,6 +65,7 @@ class Experiment:
         )
         self.cases = {case.id: case for case in self.manifest.cases}
         self.budget, self.settings = budget, _resolve(request, self.plan, budget)
+        self.scores_test = True
         self.patients = patients_of(self.manifest, asked.patient_regex)
         ranks.on_first(self.check_folder)
         seed_all(request.device, self.settings.seed)  # the network is built next

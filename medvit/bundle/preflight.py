@@ -3,22 +3,24 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from medvit.bundle.settings import TrainingSettings, task_for
-from medvit.data.case import Columns, Manifest, Split
+from medvit.bundle.selection import to_remember
+from medvit.bundle.settings import LabelledSettings, TrainingSettings, task_for
+from medvit.data.case import Manifest, Split
 from medvit.data.checks import channel_problems, file_warnings, label_problems, leaks
 from medvit.data.oddities import odd_cases
 from medvit.data.plan import Plan, load_plan
 from medvit.data.planner import Wishes
 from medvit.data.sides import uneven_sides
-from medvit.data.splits import make_split
+from medvit.data.splits import hold_out, make_split
 from medvit.data.survey import Facts, survey
 from medvit.errors import MedvitError
 from medvit.networks.factory import backbone_type, find_preset, size_multiple
 from medvit.runs.folder import check_outside
 from medvit.tasks.options import AUTO
-from medvit.tasks.task import find_task, task_of_plan
+from medvit.tasks.task import Task, find_task, task_of_plan
 
 PLAN_KEYS = ("roi_size", "spacing", "normalization", "mirror_axes")
 
@@ -39,31 +41,45 @@ def examine(settings: TrainingSettings, later_folds: Iterable[int] = ()) -> Find
     """The checks that `medvit inspect` shows and that training insists on. Later folds are checked for leaks."""
     task, given = task_for(settings), load_plan(settings.plan_file) if settings.plan_file else None
     source = settings.path("dataset_dir")
-    manifest = task.read(source, Columns(settings.labels, settings.mask_column), given)
+    manifest = task.read(source, columns := settings.columns(given), given)
     check_outside(settings.cache, source, "cache_dir")
-    facts, problems = survey(manifest.cases, settings.cache, settings.label_grid, manifest.ignore_label)
+    manifest, facts, problems = survey_labelled(task, manifest, settings, given)
     channels = given.in_channels if given else len(manifest.modalities)
     own_problems, own_warnings = task.check(manifest, facts, given)
     problems = [*manifest.problems, *problems, *channel_problems(facts, channels), *own_problems]
     warnings = [*manifest.warnings, *own_warnings, *file_warnings(facts)]
     split = plan = None
     try:
+        manifest = hold_out(manifest, settings.test_fraction, settings.patient_regex, task.strata)
         rules = settings.num_folds, settings.patient_regex, task.strata
         split, *later = [make_split(manifest, fold, *rules) for fold in (settings.fold, *later_folds)]
         (warnings if settings.allow_duplicates else problems).extend(leaks(facts, split, *later))
         if given is not None:
             problems += _disagreements(given, settings) or label_problems(manifest.cases, facts, given)
-            plan = given
+            plan = given.model_copy(update=to_remember(columns, manifest))
         elif not problems:
             plan = _plan(settings, manifest, split, facts)
     except MedvitError as error:
         problems.append(str(error))
     (problems if problems else warnings)[:0] = doubts = task.doubts(manifest)
-    warnings += odd_cases(facts, manifest.label_names, None if problems else plan)
+    warnings += odd_cases(facts, manifest.label_names, None if problems else plan, manifest.cases)
     if split is not None and not doubts:
         warnings += uneven_sides(manifest, facts, split)
     warnings += task.plan_warnings(plan, facts) if plan else []
     return Findings(manifest, facts, split, plan, problems, warnings)
+
+
+def survey_labelled(
+    task: Task, manifest: Manifest, settings: LabelledSettings, plan: Plan | None
+) -> tuple[Manifest, dict[str, Facts], list[str]]:
+    """The manifest as the task has revised it on seeing the masks, each case's facts, and the problems in reading."""
+    ignored = manifest.ignore_label if plan is None or settings.stage == "train" else plan.ignore_label
+    look = partial(survey, cache_dir=settings.cache, label_grid=settings.label_grid, ignore_label=ignored)
+    facts, problems = look(manifest.cases)
+    revised = manifest if problems else task.revise(manifest, facts, settings.columns(plan), plan)
+    if [case.blends for case in revised.cases] != [case.blends for case in manifest.cases]:
+        facts, problems = look(revised.cases)
+    return revised, facts, problems
 
 
 def replan(settings: TrainingSettings, findings: Findings, scan_voxels: float) -> Findings:
@@ -76,7 +92,7 @@ def _plan(
     settings: TrainingSettings, manifest: Manifest, split: Split, facts: dict[str, Facts], scan_voxels: float = math.inf
 ) -> Plan:
     plan = task_for(settings).plan(manifest, split, facts, replace(_wishes(settings), scan_voxels=scan_voxels))
-    return plan.model_copy(update=_columns(settings))
+    return plan.model_copy(update=_columns(settings) | to_remember(settings.columns(None), manifest))
 
 
 def _wishes(settings: TrainingSettings) -> Wishes:

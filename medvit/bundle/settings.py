@@ -7,14 +7,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
+from medvit.bundle.selection import FILE_KEYS, as_names, as_spellings, select
 from medvit.data.case import Columns
 from medvit.data.masks import LABEL_GRIDS
 from medvit.data.plan import Normalization, Plan, Size, Spacing
+from medvit.data.segments import ABSENT, UNLABELLED
 from medvit.engines.profile import cache_home
 from medvit.errors import MedvitError, abridge, raise_problems
 from medvit.io.paths import exists
@@ -40,7 +42,7 @@ from medvit.tasks.options import (
 )
 from medvit.tasks.task import REGISTRY, Task, find_task
 
-COLUMN_KEYS = ("label_column", "mask_column")
+COLUMN_KEYS = ("label_column", "mask_column", *FILE_KEYS)
 TEXT_KEYS = (
     "bundle_root",
     "dataset_dir",
@@ -88,7 +90,7 @@ def _device(value: Any) -> str:
 
 Location = Annotated[Text, AfterValidator(lambda value: os.path.abspath(Path(value).expanduser()))]  # noqa: PTH100
 Pattern = Annotated[Annotated[Text, AfterValidator(_regex)] | None, OR_NULL]
-Normalizations = Annotated[Normalization, one_of("zscore", "ct", "none")]
+Normalizations = Annotated[Normalization, one_of("zscore", "ct", "suv", "none")]
 
 
 class _PatchStage(BaseModel, extra="forbid"):
@@ -120,10 +122,18 @@ class Settings(Options, frozen=True):
     label_grid: Annotated[str, one_of(*LABEL_GRIDS)] = "strict"
     label_column: Annotated[str | list[str], BeforeValidator(_column_names)] = AUTO
     mask_column: Annotated[Text | None, OR_NULL] = None
+    image_files: Annotated[list[str], BeforeValidator(as_names), OR_AUTO] = Field(cast(Any, AUTO))
+    label_files: Annotated[list[str], BeforeValidator(as_names), OR_AUTO] = Field(cast(Any, AUTO))
+    structures: Annotated[list[list[str]], BeforeValidator(as_spellings), OR_AUTO] = Field(cast(Any, AUTO))
+    missing_structures: Annotated[str, one_of(AUTO, UNLABELLED, ABSENT, aliases={"unlabeled": UNLABELLED})] = AUTO
 
     @property
     def labels(self) -> tuple[str, ...]:
         return (self.label_column,) if isinstance(self.label_column, str) else tuple(self.label_column)
+
+    def columns(self, plan: Plan | None) -> Columns:
+        """What to take from the data set. With a plan, `auto` is what that was made with."""
+        return select(Columns(self.labels, self.mask_column), dict(self), plan)
 
     def path(self, key: str) -> Path:
         if getattr(self, key) is None:
@@ -135,8 +145,8 @@ class PredictionSettings(Settings, frozen=True):
     stage: ClassVar[str] = "inference"
     overwrite: bool
 
-    def columns(self, plan: Plan) -> Columns:
-        """`auto` is what the run was trained with."""
+    def columns(self, plan: Plan | None) -> Columns:
+        assert plan is not None
         labels = plan.label_column if self.label_column == AUTO else self.labels
         mask = plan.mask_column if self.mask_column == AUTO else self.mask_column
         if len(labels) != len(plan.label_column):
@@ -148,7 +158,7 @@ class PredictionSettings(Settings, frozen=True):
                 raise MedvitError(f"label_column has {given} in the place of {own}. Keep the order of training.")
         if mask and not plan.mask_column:
             raise MedvitError("mask_column is set, and the model was trained on whole scans. Leave it out.")
-        return Columns(tuple(labels), mask or plan.mask_column)
+        return select(Columns(tuple(labels), mask or plan.mask_column), dict(self), plan)
 
 
 class LabelledSettings(Settings, frozen=True):
@@ -169,6 +179,7 @@ class TrainingSettings(LabelledSettings, frozen=True):
     label_column: Annotated[str | list[str], BeforeValidator(_column_names)] = "label"
     fold: Annotated[Natural, or_word("all")]
     num_folds: Annotated[int, Field(ge=2)]
+    test_fraction: Share = 0.0
     allow_duplicates: bool
     roi_size: Annotated[Size, BeforeValidator(as_three), OR_AUTO]
     spacing: Annotated[Spacing, BeforeValidator(as_three), OR_AUTO]

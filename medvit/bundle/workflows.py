@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from monai.bundle import ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
 from medvit.bundle.exits import plain_errors
+from medvit.bundle.selection import as_spellings, select_unchecked
 from medvit.bundle.settings import COLUMN_KEYS, TEXT_KEYS, column_list
 from medvit.bundle.stock import OPENING
 from medvit.console import silenced
@@ -21,6 +23,7 @@ from medvit.io.configs import literal, run_imports
 from medvit.io.documents import read_yaml
 from medvit.runs.folder import RunFolder
 from medvit.tasks.bundles import EXPERIMENTS, bundle_configs
+from medvit.tasks.options import AUTO
 from medvit.tasks.task import find_task
 
 
@@ -40,6 +43,8 @@ def open_workflow(
     }
     merged = {key: value for overlay in (*overlays, settings or {}) for key, value in overlay.items()}
     texts |= {key: literal(merged[key]) for key in COLUMN_KEYS if key in merged}
+    with suppress(KeyError, ValueError):  # a mapping's texts could be live; what is invalid is reported with the rest
+        texts |= {"structures": literal(as_spellings(merged["structures"]))} if merged["structures"] != AUTO else {}
     for overlay in (*overlays, {**(settings or {}), **texts}):
         for key, value in overlay.items():
             try:
@@ -96,8 +101,10 @@ def open_training(experiments: Experiments, settings: Mapping[str, Any]) -> Conf
     run_imports(merged)
     name, source = str(merged.get("task") or "").strip().lower(), merged.get("dataset_dir")
     labels = column_list(merged.get("label_column")) or DEFAULT_COLUMNS.labels
-    if not name and source not in (None, True):
-        name = read_manifest(Path(str(source)).expanduser(), columns=Columns(labels, raw=len(labels) > 1)).task
+    names_masks = any(merged.get(key, AUTO) != AUTO for key in ("label_files", "structures", "missing_structures"))
+    if not (name or names_masks) and source not in (None, True):
+        columns = select_unchecked(Columns(labels, raw=len(labels) > 1), merged)
+        name = read_manifest(Path(str(source)).expanduser(), columns=columns).task
     task = find_task(name or MASKS, labels)
     return open_workflow(bundle_configs(task.bundle()) / "train.yaml", overlays, {**settings, "task": task.name})
 

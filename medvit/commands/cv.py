@@ -15,9 +15,9 @@ from medvit.bundle.experiment import Experiment
 from medvit.bundle.preflight import examine
 from medvit.bundle.settings import task_for
 from medvit.bundle.workflows import Experiments, open_training
+from medvit.commands.evaluate import score_test_cases
 from medvit.commands.train import describe_result, staged_eval
 from medvit.console import say
-from medvit.data.case import Columns
 from medvit.data.splits import count_folds
 from medvit.engines import ranks
 from medvit.engines.checkpoints import save_tensors
@@ -42,9 +42,7 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
         if (root.configs / "train.yaml").exists():
             raise MedvitError(f"output_dir: {root.root} holds a single run. Choose a new folder.")
         task = task_for(asked)
-        count = count_folds(
-            task.read(asked.path("dataset_dir"), Columns(asked.labels, asked.mask_column), None), asked.num_folds
-        )
+        count = count_folds(task.read(asked.path("dataset_dir"), asked.columns(None), None), asked.num_folds)
         if count < 2:
             raise MedvitError(f"{asked.dataset_dir} fixes one training and validation split. Use medvit train.")
         folds = [RunFolder(root.root / f"fold_{fold}") for fold in range(count)]
@@ -65,12 +63,14 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
             if fold > 0 and not ranks.on_first(partial(getattr, folder, "has_progress")):
                 follow_run(workflow, request, folds[0], ["fold"])
             gc.collect()  # the last fold's network and optimiser are in reference cycles
+            workflow.parser.get_parsed_content("experiment").scores_test = False  # the ensemble does
             workflow.run()
         if not ranks.on_first(lambda: root.finished):
             experiment = workflow.parser.get_parsed_content("experiment")
             with root.claimed(), staged_eval(root) as staging:
                 ranks.on_first(lambda: _write_ensemble(root, folds, experiment.model_name))
                 ranks.on_first(lambda: _pool(root, folds, experiment, staging, task))
+                score_test_cases(root, experiment, staging)
     say(f"Finished all {count} folds. {describe_result(root)}")
     return root.root
 

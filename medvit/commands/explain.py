@@ -11,12 +11,12 @@ from medvit.bundle.exits import plain_errors
 from medvit.bundle.workflows import open_run
 from medvit.console import say, warn, warn_all
 from medvit.data.inputs import find_images
-from medvit.data.layouts import TABLE_SUFFIXES
 from medvit.data.scans import read_image
 from medvit.engines.inferers import logits_in_slabs
 from medvit.errors import MedvitError, check_choice
 from medvit.io.orientation import from_ras, to_ras
 from medvit.io.paths import existing
+from medvit.io.tables import TABLE_SUFFIXES
 from medvit.io.volumes import write_volume
 from medvit.reports.plots import save_figure, spectra_figure
 from medvit.reports.saliency import attention_map, grad_cam

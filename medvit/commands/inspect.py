@@ -1,6 +1,8 @@
 """`medvit inspect`: the checks that training runs, with a summary of the data and the plan."""
 
+import functools
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +17,11 @@ from medvit.bundle.preflight import Findings
 from medvit.bundle.settings import task_for
 from medvit.bundle.workflows import Experiments, open_training
 from medvit.console import say, times, warn
+from medvit.data.case import Manifest
 from medvit.data.plan import Plan
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, abridge
+from medvit.io.slicer import name_key
+from medvit.io.tables import write_table
 from medvit.reports.plots import save_figure
 from medvit.reports.slices import contact_sheet
 from medvit.reports.views import view_of
@@ -24,6 +29,7 @@ from medvit.runs.folder import RunFolder, check_outside
 from medvit.tasks.task import Task
 
 SHEET_CASES = 12
+MAX_LINES = 30  # of the table of structures
 
 
 def inspect_data(experiments: Experiments, settings: Mapping[str, Any]) -> None:
@@ -34,23 +40,26 @@ def inspect_data(experiments: Experiments, settings: Mapping[str, Any]) -> None:
         if asked.output_dir is not None:
             _check_output(Path(asked.output_dir), asked.path("dataset_dir"))
         task, (findings, budget) = task_for(asked), plan_run(request)
+    folder = functools.cache(lambda: Path(asked.output_dir or tempfile.mkdtemp(prefix="medvit-inspect-")))
     say("\n".join(_describe(findings, task)))
-    if budget and budget.reasons:
-        say("\n  ".join(["Chosen", *budget.reasons]))
+    if reasons := budget.reasons if budget else findings.manifest.notes:
+        say("\n  ".join(["Chosen", *reasons]))
+    if findings.manifest.drawn:
+        write_table(folder() / "structures.csv", rows := _structure_rows(findings.manifest))
+        say("\n".join([f"Structures, also in {folder() / 'structures.csv'}", *_tabulate(rows)]))
     for warning in [*findings.warnings, *(budget.warnings if budget else ())]:
         warn(warning)
     if (plan := findings.plan) is not None and not findings.problems:
-        folder = Path(asked.output_dir or tempfile.mkdtemp(prefix="medvit-inspect-"))
         cases = findings.manifest.cases
         shown = [cases[i] for i in np.unique(np.linspace(0, len(cases) - 1, SHEET_CASES).astype(int))]
         odd = [case for case in cases if any(line.startswith(f"{case.id}: ") for line in findings.warnings)]
         shown = list(dict.fromkeys([*odd[: SHEET_CASES // 2], *shown]))[:SHEET_CASES]
         views = [replace(view_of(case, plan, asked.label_grid), note=task.caption(case)) for case in shown]
-        save_figure(contact_sheet(views, plan.classes[1:]), folder / "contact_sheet.png")
-        write_json(folder / "plan.json", plan.model_dump(mode="json"))
+        save_figure(contact_sheet(views, plan.classes[1:]), folder() / "contact_sheet.png")
+        write_json(folder() / "plan.json", plan.model_dump(mode="json"))
         count = len(findings.warnings)
         verdict = f"It can be trained, but read the {count} warning(s) above." if count else "No problems found."
-        say(f"\n{verdict} See {folder / 'contact_sheet.png'} and {folder / 'plan.json'}.")
+        say(f"\n{verdict} See {folder() / 'contact_sheet.png'} and {folder() / 'plan.json'}.")
     else:
         listed = "".join(f"\n  - {problem}" for problem in findings.problems)
         raise MedvitError(f"{len(findings.problems)} problem(s) in {asked.dataset_dir}:{listed}")
@@ -60,6 +69,29 @@ def _check_output(folder: Path, dataset: Path) -> None:
     check_outside(folder, dataset, "output_dir")
     if (folder / "plan.json").exists() or RunFolder(folder).provenance.exists():
         raise MedvitError(f"output_dir: {folder} already holds a plan. Choose a new folder.")
+
+
+def _structure_rows(manifest: Manifest) -> list[dict[str, str]]:
+    """Every name in the data set, the commonest first, and whether each case has it."""
+    spelling = {name_key(name): name for names in reversed(list(manifest.drawn.values())) for name in names}
+    keys = {case: set(map(name_key, names)) for case, names in manifest.drawn.items()}
+    counts = Counter(key for own in keys.values() for key in sorted(own))
+    titles = {key: spelling[key] + " " * (key == "case") for key, _ in counts.most_common()}
+    return [
+        {"case": case, **{titles[key]: "yes" if key in own else "no" for key in titles}} for case, own in keys.items()
+    ]
+
+
+def _tabulate(rows: list[dict[str, str]]) -> Iterator[str]:
+    """A column for each structure, and a line for each group of cases that have the same ones."""
+    names, groups = list(rows[0])[1 : MAX_LINES + 1], defaultdict(list)
+    for number, name in enumerate(names, 1):
+        yield f"{number:>4}  {name}: in {sum(row[name] == 'yes' for row in rows)} of {len(rows)} cases"
+    for row in rows:
+        groups["".join("  x" if row[name] == "yes" else "  -" for name in names)].append(row["case"])
+    yield " " + "".join(f"{number:>3}" for number in range(1, len(names) + 1))
+    for marks, cases in sorted(groups.items(), key=lambda item: -len(item[1]))[:MAX_LINES]:
+        yield f" {marks}  {abridge(cases, 3)}"
 
 
 def _spread(values: Any) -> str:

@@ -11,7 +11,6 @@ from medvit.bundle.settings import PredictionSettings
 from medvit.console import say
 from medvit.data.case import MASKS, Case
 from medvit.data.inputs import find_images
-from medvit.data.layouts import TABLE_SUFFIXES
 from medvit.data.manifests import read_manifest
 from medvit.data.plan import Plan
 from medvit.engines import ranks
@@ -19,6 +18,7 @@ from medvit.engines.predictor import Predictor
 from medvit.errors import MAX_LISTED, MedvitError, RunError
 from medvit.io.documents import read_text
 from medvit.io.paths import volume_suffix
+from medvit.io.tables import TABLE_SUFFIXES
 from medvit.runs.folder import RunFolder, check_outside
 from medvit.tasks.task import task_of_plan
 

@@ -13,6 +13,7 @@ from medvit.bundle.exits import plain_errors
 from medvit.bundle.experiment import Experiment
 from medvit.bundle.recording import inference_config, write_run
 from medvit.bundle.workflows import Experiments, open_run, open_training, run_workflow
+from medvit.commands.evaluate import TEST, score_test_cases
 from medvit.commands.predict import raise_failures
 from medvit.console import clock, say, times, warn_all
 from medvit.engines import ranks
@@ -50,6 +51,8 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
         with staged_eval(folder) as staging:
             said = _predict_validation(experiment, staging) if experiment.split.val else []
             ranks.on_first(lambda: _score(experiment, trainer, staging, said))
+            if experiment.scores_test:
+                score_test_cases(folder, experiment, staging)
     say(f"Finished. {describe_result(folder)}")
     return folder.root
 
@@ -70,8 +73,10 @@ def _announce(experiment: Experiment, trainer: Trainer) -> None:
 
 
 def describe_result(folder: RunFolder) -> str:
-    return (
-        f"Validation: {describe_score(read_json(folder.eval / 'summary.json'))}\nReport: {folder.eval / 'report.html'}"
+    places = [("Validation", folder.eval), *[("Test", folder.eval / TEST)] * (folder.eval / TEST).is_dir()]
+    return "\n".join(
+        f"{name}: {describe_score(read_json(place / 'summary.json'))}\nReport: {place / 'report.html'}"
+        for name, place in places
     )
 
 

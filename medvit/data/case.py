@@ -22,8 +22,9 @@ class Columns:
         image_files, label_files: patterns within a case's folder, or among a study's DICOM series.
         structures: the names to learn, each with its other spellings.
         missing: `unlabelled` or `absent`, for a structure that a case has no mask of.
-        remembered: which of the patterns are a run's, and so give way where the data have another layout.
+        remembered: which of these are a run's, and so give way where the data have another layout.
         modalities: of a model's channels, to choose DICOM series by where no pattern does.
+        suv: whether PET series are converted to SUV.
     """
 
     labels: tuple[str, ...] = ("label",)
@@ -36,9 +37,10 @@ class Columns:
     missing: str | None = None
     remembered: tuple[str, ...] = ()
     modalities: tuple[str, ...] = ()
+    suv: bool = True
 
     def insists(self, key: str) -> bool:
-        """Whether the user has set these patterns for this data set."""
+        """Whether the user has set this for this data set."""
         return bool(getattr(self, key)) and key not in self.remembered
 
     @property
@@ -101,7 +103,6 @@ class Case:
     split: str | None = None
     row: tuple[str, int] | None = None
     structures: tuple[Structure, ...] | None = None
-    segments: tuple[tuple[str, int], ...] = ()
     region: Path | None = None
     targets: tuple[float, ...] = ()
     cells: Mapping[str, str] = field(default_factory=dict, compare=False)

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from medvit.errors import MedvitError, abridge
-from medvit.io.paths import PAIR_SUFFIXES, entries, is_dicom_file, volume_suffix
+from medvit.io.paths import PAIR_SUFFIXES, entries, is_dicom_file, volume_suffix, with_suffix
+from medvit.io.tables import TEXT_SUFFIXES
+from medvit.io.workbooks import WORKBOOK_SUFFIXES
 
 IMAGE_FOLDERS = ("imagestr", "images")
 LABEL_FOLDERS = ("labelstr", "labels", "masks", "labelsts")
@@ -16,6 +18,14 @@ def subfolder(folder: Path, names: Iterable[str]) -> Path | None:
     return next((found[name] for name in names if name in found), None)
 
 
+def tables_in(folder: Path) -> list[Path]:
+    """Text tables, and then the workbooks of which none of those is the export."""
+    texts = with_suffix(folder, *TEXT_SUFFIXES)
+    return texts + [
+        path for path in with_suffix(folder, *WORKBOOK_SUFFIXES) if path.stem not in {t.stem for t in texts}
+    ]
+
+
 def only_data_set(folder: Path, files: list[Path]) -> Path:
     if len(files) > 1:
         names = abridge([file.name for file in files])
@@ -23,8 +33,8 @@ def only_data_set(folder: Path, files: list[Path]) -> Path:
     return files[0]
 
 
-def find_scans(folder: Path, _above: tuple[Path, ...] = ()) -> list[Path]:
-    """Every volume file and DICOM folder in or below `folder`, leaving out nested folders of labels."""
+def find_scans(folder: Path, _above: tuple[Path, ...] = (), with_labels: bool = False) -> list[Path]:
+    """Every volume file and DICOM folder in or below `folder`. Folders of labels are left out, unless asked for."""
     if folder.resolve() in _above:
         return []
     paths = entries(folder)
@@ -33,8 +43,8 @@ def find_scans(folder: Path, _above: tuple[Path, ...] = ()) -> list[Path]:
     for path in paths:
         suffix = volume_suffix(path.name)
         if path.is_dir():
-            if path.name.lower() not in LABEL_FOLDERS:
-                scans += find_scans(path, (*_above, folder.resolve()))
+            if with_labels or path.name.lower() not in LABEL_FOLDERS:
+                scans += find_scans(path, (*_above, folder.resolve()), with_labels)
         elif suffix.startswith(".img"):
             stem = path.name.lower().removesuffix(suffix)
             if not any(stem + end in names for end in (*PAIR_SUFFIXES, ".mhd", ".nhdr")):

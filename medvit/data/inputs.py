@@ -6,23 +6,36 @@ from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 
+from medvit.console import say
 from medvit.data.case import DEFAULT_COLUMNS, Case, Columns
 from medvit.data.datalists import channel_names, list_entries, read_description
-from medvit.data.folders import IMAGE_FOLDERS, find_scans, only_data_set, subfolder
-from medvit.data.layouts import TABLE_SUFFIXES, archive_cases
+from medvit.data.folders import IMAGE_FOLDERS, find_scans, only_data_set, subfolder, tables_in
+from medvit.data.layouts import archive_cases
 from medvit.data.listing import case_in_row, case_of, check_count, distinguish, split_channel
-from medvit.errors import MedvitError, raise_problems
+from medvit.data.patterns import named_like_a_mask, precision
+from medvit.data.roles import holds_labels
+from medvit.data.trees import Tree, look_inside
+from medvit.errors import MedvitError, abridge, raise_problems
 from medvit.io.paths import FORMATS, case_id, entries, existing, has_segments, locate, with_suffix
-from medvit.io.tables import read_table
+from medvit.io.tables import TABLE_SUFFIXES, read_table
 
 
 def find_images(path: Path, channels: int = 1, columns: Columns = DEFAULT_COLUMNS) -> list[Case]:
     """The scans to predict at a path, sorted by their unique ids, for a model that takes `channels` channels."""
     path = existing(path)
+    if len(columns.image_files) not in (0, channels) and (
+        len(columns.image_files) > 1 or columns.insists("image_files")
+    ):
+        raise MedvitError(
+            f"image_files has {len(columns.image_files)} entries, and the model takes {channels} channel(s)."
+        )
     if columns.mask:
         cases = _cases_with_regions(path, channels, columns.mask)
     else:
-        cases = _cases_in_folder(path, channels, columns.keys[0]) if path.is_dir() else _cases_in_file(path, channels)
+        cases = _cases_in_folder(path, channels, columns) if path.is_dir() else _cases_in_file(path, channels)
+    if columns.image_files and any(case.place for case in cases):
+        cases, problems = look_inside(cases, columns)
+        raise_problems(problems, path)
     if not cases:
         raise MedvitError(f"{path} holds no scans. Expected {FORMATS}.")
     check_count(path, len(cases))
@@ -41,7 +54,7 @@ def find_images(path: Path, channels: int = 1, columns: Columns = DEFAULT_COLUMN
 
 def _cases_with_regions(path: Path, channels: int, column: str) -> list[Case]:
     found, hints = {}, ""
-    for file in with_suffix(path, ".json", *TABLE_SUFFIXES) if path.is_dir() else [path]:
+    for file in [*with_suffix(path, ".json"), *tables_in(path)] if path.is_dir() else [path]:
         try:
             cases = _cases_in_file(file, channels, column)
             if any(case.region for case in cases):
@@ -81,20 +94,33 @@ def _cases_in_file(path: Path, channels: int, mask: str | None = None) -> list[C
     return [case_of([path])]
 
 
-def _cases_in_folder(folder: Path, channels: int, label: str) -> list[Case]:
+def _cases_in_folder(folder: Path, channels: int, columns: Columns) -> list[Case]:
     if (folder / "dataset.json").is_file() and (cases := _cases_in_file(folder / "dataset.json", channels)):
         return cases
     scans = find_scans(folder)
-    if all(scan.parent != folder or scan.is_dir() for scan in scans):
-        scans = _scans_in(folder, "imagests") or _scans_in(folder, *IMAGE_FOLDERS) or scans
-    masks: set[Path] = set()
-    for table in with_suffix(folder, *TABLE_SUFFIXES):
+    nested = all(scan.parent != folder or scan.is_dir() for scan in scans)
+    images = (_scans_in(folder, "imagests") or _scans_in(folder, *IMAGE_FOLDERS)) if nested else []
+    if (columns.insists("image_files") or not images) and (found := Tree(folder, columns).scans(channels)):
+        for line in found[1]:
+            say(line)
+        return found[0]
+    scans, masks = images or scans, set[Path]()
+    for table in tables_in(folder):
         with suppress(MedvitError):  # A table of something else may lie among the scans.
             rows = read_table(table, ["image"])
-            masks.update(locate(row[key], folder) for row in rows for key in {"label", label} if row.get(key))
+            masks.update(locate(row[key], folder) for row in rows for key in {"label", columns.keys[0]} if row.get(key))
+    if named := [scan for scan in scans if _is_mask(scan, folder, columns) and scan not in masks]:
+        say(f"{len(named)} file(s) are masks, and are not predicted: {abridge([scan.name for scan in named], 3)}.")
+        masks.update(named)
     if not scans and (archives := with_suffix(folder, ".npz")):
         return _cases_in_file(only_data_set(folder, archives), channels)
     return _group_channels([scan for scan in scans if scan not in masks], channels)
+
+
+def _is_mask(scan: Path, folder: Path, columns: Columns) -> bool:
+    """Its name alone could be a scan's, and so could its voxels alone."""
+    name = scan.relative_to(folder).as_posix()
+    return (named_like_a_mask(name) or precision(columns.label_files, name) > 0) and holds_labels(scan)
 
 
 def _group_channels(scans: list[Path], channels: int) -> list[Case]:

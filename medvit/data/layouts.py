@@ -9,13 +9,14 @@ from pathlib import Path
 from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Case, Columns, Manifest
 from medvit.data.folders import IMAGE_FOLDERS, LABEL_FOLDERS, find_scans, subfolder
 from medvit.data.listing import MAX_SUGGESTIONS, SPLIT_NAMES, Listing, cell_text, check_count, split_channel
+from medvit.data.patterns import channel_name
+from medvit.data.trees import Tree
 from medvit.errors import MedvitError, abridge, nearest
 from medvit.io.geometry import check_shape
 from medvit.io.npz import array_shapes, open_array
 from medvit.io.paths import case_id, entries, has_segments
+from medvit.io.segments import label_objects
 from medvit.io.tables import MissingColumns, read_table
-
-TABLE_SUFFIXES = (".csv", ".tsv")
 
 _IMAGE_NAME = re.compile(r"(img|image|scan|volume)s?")
 _MASK_NAME = re.compile(r"(label|mask|seg|segmentation|annotation|gt|ground.?truth)s?")
@@ -39,7 +40,9 @@ def list_pairs(source: Path, folder: Path, channels: int | None = None) -> Listi
 def _pair(listing: Listing, images: Path, labels: Path, channels: int | None, split: str | None) -> None:
     masks: dict[Path, list[Path]] = defaultdict(list)
     for path in filter(lambda path: labels != images or has_segments(path), find_scans(labels)):
-        masks[path.relative_to(labels).parent / case_id(path)].append(path)
+        for file in label_objects(path) or [path]:
+            named = file if path == labels else path  # an RTSTRUCT may have a folder with its case's name
+            masks[named.relative_to(labels).parent / case_id(named)].append(file)
     scans: dict[Path, list[tuple[int, Path]]] = defaultdict(list)
     for path in filterfalse(has_segments, find_scans(images)):
         inside, (stem, channel) = path.relative_to(images).parent, split_channel(path)
@@ -69,7 +72,7 @@ def _pair(listing: Listing, images: Path, labels: Path, channels: int | None, sp
     ]
 
 
-def read_class_folders(folder: Path) -> Manifest | None:
+def read_class_folders(folder: Path, columns: Columns = DEFAULT_COLUMNS) -> Manifest | None:
     """One folder for each class, or train, val and test folders that each hold those."""
     listing = Listing(folder, CELLS)
     scans = find_scans(folder)
@@ -77,6 +80,12 @@ def read_class_folders(folder: Path) -> Manifest | None:
     if not tops or tops & {*IMAGE_FOLDERS, "imagests"}:
         return None
     depth = 1 if tops <= set(SPLIT_NAMES) else 0
+    if columns.insists("image_files") or (
+        columns.image_files and any(len(p.relative_to(folder).parts) > depth + 2 for p in scans)
+    ):
+        return _classes_of_cases(
+            listing, sorted({path.relative_to(folder).parts[: depth + 1] for path in scans}), columns
+        )
     for path in scans:
         parts = path.relative_to(folder).parts
         if len(parts) < depth + 2:
@@ -92,6 +101,22 @@ def read_class_folders(folder: Path) -> Manifest | None:
             "with image and label columns. A CSV also serves if these are classes."
         )
     return listing.manifest() if listing.cases else None
+
+
+def _classes_of_cases(listing: Listing, places: list[tuple[str, ...]], columns: Columns) -> Manifest:
+    """Each class folder holds a folder for each case, or a DICOM export."""
+    notes = []
+    for *above, name in places:
+        folder = listing.source.joinpath(*above, name)
+        found = Tree(folder, columns).scans(len(columns.image_files)) if folder.is_dir() else None
+        if found is None:
+            listing.problems.append(f"{folder} is no class folder with cases that fit image_files.")
+            continue
+        split = SPLIT_NAMES[above[0].lower()] if above else None
+        listing.cases += [replace(case, class_name=cell_text(name) or name, split=split) for case in found[0]]
+        notes += found[1]
+    names = tuple(map(channel_name, columns.image_files)) if len(columns.image_files) > 1 else ()
+    return listing.manifest(image_files=columns.image_files, modalities=names, notes=tuple(notes))
 
 
 def _sign_of_masks(folder: Path, cases: list[Case]) -> str:

@@ -62,7 +62,8 @@ def task_of(labels: Iterable[object], base: Path) -> str:
     files = sum(
         count
         for label, count in counts.items()
-        if volume_suffix(label) or ("." in label and exists(path := locate(label, base)) and path.is_file())
+        if volume_suffix(label)
+        or (re.search(r"[./\\]", label) and exists(path := locate(label, base)) and path.is_file())
     )
     return MASKS if 2 * files >= counts.total() > 0 else CELLS
 

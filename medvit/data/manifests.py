@@ -1,26 +1,30 @@
 """Recognising a data set's layout."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Columns, Manifest
 from medvit.data.datalists import read_datalist
-from medvit.data.folders import only_data_set
-from medvit.data.layouts import TABLE_SUFFIXES, list_pairs, read_archive, read_case_table, read_class_folders
+from medvit.data.folders import only_data_set, tables_in
+from medvit.data.layouts import list_pairs, read_archive, read_case_table, read_class_folders
 from medvit.data.listing import PATIENT_COLUMN
-from medvit.data.segments import number_segments
+from medvit.data.patterns import channel_name
+from medvit.data.segments import name_structures
+from medvit.data.trees import Tree, look_inside
 from medvit.errors import MedvitError, abridge, check_choice
 from medvit.io.paths import entries, existing, with_suffix
-from medvit.io.tables import MissingColumns, find_columns
+from medvit.io.tables import TABLE_SUFFIXES, MissingColumns, find_columns
+from medvit.io.workbooks import WORKBOOK_SUFFIXES
 
 _READERS = {".json": read_datalist, **dict.fromkeys(TABLE_SUFFIXES, read_case_table)}
 _SPLIT_COLUMN = re.compile(f"fold|split|{PATIENT_COLUMN.pattern}")
 _LAYOUTS = (
-    "a dataset.json, images/ beside labels/, a CSV with image and label columns, "
-    "one folder for each class, or a MedMNIST .npz"
+    "a dataset.json, images/ beside labels/, a table with image and label columns, a folder for each case, "
+    "a DICOM export with RTSTRUCT or SEG files, one folder for each class, or a MedMNIST .npz"
 )
 
 
@@ -39,11 +43,27 @@ def read_manifest(
     if task is not None:
         check_choice("task", task, (MASKS, CELLS))
     path = existing(path)
-    manifest = number_segments(_choose(path, task, columns), label_names)
+    manifest = _choose(path, task, columns, list((label_names or {}).values()))
+    if columns.image_files and not manifest.image_files:
+        manifest = _look_inside(manifest, columns)
+    manifest = name_structures(manifest, label_names, columns) if manifest.task == MASKS else manifest
+    if not columns.suv:
+        manifest = replace(manifest, cases=tuple(replace(case, suv=False) for case in manifest.cases))
     if path.is_dir() or path.name == "dataset.json":
         unused = _unused_tables(path if path.is_dir() else path.parent, manifest)
         manifest = replace(manifest, warnings=(*manifest.warnings, *unused))
     return manifest
+
+
+def _look_inside(manifest: Manifest, columns: Columns) -> Manifest:
+    """For the layouts that list their scans, of which some may be folders to choose from."""
+    if not any(case.images[0].is_dir() for case in manifest.cases):
+        problem = f"image_files is set, and {manifest.source} lists files, not folders to choose from. Leave it out."
+        return replace(manifest, problems=(*manifest.problems, problem)) if columns.insists("image_files") else manifest
+    cases, problems = look_inside(manifest.cases, columns)
+    names = manifest.modalities or tuple(map(channel_name, columns.image_files))
+    found = replace(manifest, cases=tuple(sorted(cases, key=lambda case: case.id)), image_files=columns.image_files)
+    return replace(found, problems=(*manifest.problems, *problems), modalities=names if len(names) > 1 else ())
 
 
 def _unused_tables(folder: Path, manifest: Manifest) -> Iterator[str]:
@@ -53,7 +73,7 @@ def _unused_tables(folder: Path, manifest: Manifest) -> Iterator[str]:
         "split": any(case.split in ("val", "test") for case in manifest.cases),
     }
     has_patients = any(case.patient for case in manifest.cases)
-    for table in with_suffix(folder, *TABLE_SUFFIXES):
+    for table in tables_in(folder):
         with suppress(MedvitError):  # A file that is no table says nothing about the split.
             unused = [name for name in find_columns(table, _SPLIT_COLUMN) if not known.get(name, has_patients)]
             if unused and table != manifest.source:
@@ -63,9 +83,9 @@ def _unused_tables(folder: Path, manifest: Manifest) -> Iterator[str]:
                 )
 
 
-def _choose(path: Path, kind: str | None, columns: Columns) -> Manifest:
+def _choose(path: Path, kind: str | None, columns: Columns, known: Sequence[str]) -> Manifest:
     other = None
-    for manifest in _manifests(path, columns):
+    for manifest in _manifests(path, kind, columns, known):
         if manifest.task == (kind or MASKS):
             return manifest
         other = other or manifest
@@ -78,10 +98,17 @@ def _choose(path: Path, kind: str | None, columns: Columns) -> Manifest:
     return other
 
 
-def _manifests(path: Path, columns: Columns) -> Iterator[Manifest]:
+def _manifests(path: Path, kind: str | None, columns: Columns, known: Sequence[str]) -> Iterator[Manifest]:
     """Each way to read the path, the most explicit first."""
     plain = columns.keys == DEFAULT_COLUMNS.keys  # or else only a layout with columns will do
     expected = _LAYOUTS if plain else f"a CSV with the columns image, {', '.join(columns.keys)}"
+    if columns.insists("label_files"):
+        if not path.is_dir():
+            raise MedvitError(
+                f"label_files is set, and {path} lists its labels itself. Leave it out, or give a folder."
+            )
+        yield cast(Manifest, Tree(path, columns).labelled(known))
+        return
     if not path.is_dir():
         if plain and path.suffix.lower() == ".npz":
             yield read_archive(path)
@@ -91,11 +118,16 @@ def _manifests(path: Path, columns: Columns) -> Iterator[Manifest]:
             raise MedvitError(f"{path} is not a data set. Expected {expected}.")
         return
     found, described = False, (path / "dataset.json").is_file()
-    tables, hints = [], ""
-    for file in [path / "dataset.json"] * described + with_suffix(path, *TABLE_SUFFIXES):
+    tables, hints = list[Manifest](), ""
+    for file in [path / "dataset.json"] * described + tables_in(path):
+        is_workbook = file.suffix.lower() in WORKBOOK_SUFFIXES
+        if is_workbook and found and not any(table.source.suffix.lower() in WORKBOOK_SUFFIXES for table in tables):
+            break  # It may be where the text was exported from.
         try:
             manifest = _READERS[file.suffix.lower()](file, columns)
-        except MissingColumns as error:
+        except MedvitError as error:
+            if not (isinstance(error, MissingColumns) or is_workbook):
+                raise
             hints += f" {error}"
             continue
         found = True
@@ -104,17 +136,21 @@ def _manifests(path: Path, columns: Columns) -> Iterator[Manifest]:
         else:
             tables.append(manifest)
     pairs = list_pairs(path, path) if plain and not described else None
-    for kind in (MASKS, CELLS):
-        if rivals := [table for table in tables if table.task == kind]:
+    for labels in (MASKS, CELLS):
+        if rivals := [table for table in tables if table.task == labels]:
             only_data_set(path, [table.source for table in rivals])
             yield rivals[0]
-        elif kind == MASKS and pairs:
+        elif labels == MASKS and pairs:
             yield pairs.manifest()
+    looks = plain and not pairs and (kind == MASKS or (kind is None and not found))
+    if looks and (tree := Tree(path, columns).labelled(known)):
+        yield tree
+        return
     if found or pairs:
         return
     if plain and (archives := with_suffix(path, ".npz")):
         yield read_archive(only_data_set(path, archives))
-    elif plain and (classes := read_class_folders(path)):
+    elif plain and (classes := read_class_folders(path, columns)):
         yield classes
     else:
         held = abridge([entry.name for entry in entries(path)]) or "nothing"

@@ -60,9 +60,9 @@ def other_names(manifest: Manifest, plan: Plan) -> list[str]:
     notes = [
         f"The mask value {value} is {theirs} in {manifest.source.name}, and {ours} to the model."
         for value, ours in zip(plan.label_values[1:], plan.classes[1:], strict=False)
-        if (name_key(theirs := manifest.label_names.get(value, ours))) != name_key(ours) != f"label {value}"
+        if (name_key(theirs := manifest.label_names.get(value, ours))) != name_key(ours) != name_key(f"label {value}")
     ]
-    if not plan.named_values and any(case.segments for case in manifest.cases):
+    if not plan.named_values and any(case.structures for case in manifest.cases):
         taken = ", ".join(f"{name} for {value}" for value, name in sorted(manifest.label_names.items()))
         notes.append(f"The model's mask values have no names, so the segments are taken by number: {taken}.")
     return notes

@@ -1,18 +1,23 @@
 """Reading a label file onto its image's grid."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import nibabel
 import numpy as np
 from scipy import ndimage
 
-from medvit.data.case import Case
+from medvit.data.body import bounding_box
+from medvit.data.case import Case, Structure
 from medvit.data.marks import paint_marks
+from medvit.data.painting import Members, Piece, paint
 from medvit.data.parts import label_parts, structures
+from medvit.data.privacy import hide, hiding
 from medvit.errors import MedvitError, abridge, check_choice
-from medvit.io.geometry import grid_difference, reorder_like, same_places
-from medvit.io.slicer import list_segments, merge_segments
+from medvit.io.geometry import grid_difference, lost_header, reorder_like, same_places
+from medvit.io.paths import exists
+from medvit.io.segments import read_segments, segments_in
 from medvit.io.volumes import read_file
 from medvit.io.voxels import Volume
 
@@ -23,34 +28,89 @@ _SQUEEZED_STEPS = 100  # a writer that chose the scale factor has spread the lab
 _BY_VOXEL = "It has its image's size: if it was drawn on those voxels, set label_grid: voxels."
 
 
-def read_mask(case: Case, image: Volume, label_grid: str = "strict") -> Volume:
+@dataclass(frozen=True)
+class Mask(Volume):
+    """`shared` counts the voxels that are in just each set of structures, for a mask that is made of such."""
+
+    shared: Mapping[Members, int] = field(default_factory=dict)
+
+
+def read_mask(case: Case, image: Volume, label_grid: str = "strict") -> Mask:
     """The user's own label values, (1, x, y, z) on the image's grid, in the smallest integer type that holds them."""
     check_choice("label_grid", label_grid, LABEL_GRIDS)
     if case.marks is not None:
-        return paint_marks(case, image)
-    path = case.mask
-    if path is None:
+        return Mask(**vars(paint_marks(case, image)))
+    if case.mask is None:
         raise MedvitError(f"{case.id} has no label file.")
+    shared: dict[Members, int] = {}
+    with hiding(case.private):
+        if (drawn := structures_of(case.mask) if case.structures is None else case.structures) is None:
+            data, warnings = _fit(_read_values(case.mask), image, case.mask, label_grid)
+        else:
+            pieces, warnings = _read_pieces(drawn, image, label_grid)
+            painted, shared, losses = paint(pieces, image.data.shape[1:], dict(case.blends))
+            data, warnings = _as_integers(painted[None], case.mask), (*warnings, *losses)
+    # torch cannot take the negative strides of a flipped view.
+    data = data.copy("K") if min(data.strides) < 0 else data
+    said = tuple(dict.fromkeys(hide(warning, case.private) for warning in warnings))
+    return Mask(data, image.affine, image.oriented, said, shared=shared)
+
+
+def structures_of(path: Path) -> tuple[Structure, ...] | None:
+    """Those that a file names, under its own numbers if these tell them apart. None if it names nothing."""
+    if (segments := segments_in(path) if exists(path) else None) is None:
+        return None
+    own = len({each.value for each in segments} - {0}) == len(segments)
+    return tuple(Structure(each.name, path, each, each.value if own else i) for i, each in enumerate(segments, 1))
+
+
+def _read_values(path: Path) -> Volume:
     mask = read_file(path)
-    if named := bool(list_segments(path)):
-        mask = merge_segments(mask, path, dict(case.segments))
     if len(mask.data) > 1:
         raise MedvitError(f"{path} has {len(mask.data)} channels. Save it as one volume with a value for each class.")
-    stored = replace(mask, data=_as_integers(mask.data, path, mask.step))
+    return replace(mask, data=_as_integers(mask.data, path, mask.step))
+
+
+def _read_pieces(drawn: Sequence[Structure], image: Volume, label_grid: str) -> tuple[list[Piece], tuple[str, ...]]:
+    pieces: list[Piece] = []
+    warnings: tuple[str, ...] = ()
+    for path in dict.fromkeys(each.file for each in drawn):
+        own = [each for each in drawn if each.file == path]
+        segments = [each.segment for each in own if each.segment]
+        for each, mask in zip(
+            own, read_segments(path, segments, image) if segments else [_read_values(path)], strict=True
+        ):
+            stored = replace(mask, data=mask.data.view(np.uint8)) if segments else mask
+            data, odd = _fit(stored, image, path, label_grid, may_be_cropped=bool(segments))
+            inside = data[0][box := bounding_box(data[0] != 0)]
+            if len(found := np.unique(inside[inside != 0])) > 1:
+                raise MedvitError(
+                    f"{path} is taken for the mask of {each.name}, but holds the values {abridge(found.tolist())}. "
+                    "Set label_files to one label map, or to a file for each structure."
+                )
+            pieces.append(Piece(each.name, each.value, box, inside != 0))
+            warnings += odd
+    return pieces, warnings
+
+
+def _fit(
+    stored: Volume, image: Volume, path: Path, label_grid: str, may_be_cropped: bool = False
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A file's voxels on the image's grid, and the warnings."""
     mask = reorder_like(stored, image, path)
-    data, warnings, difference = mask.data, mask.warnings, grid_difference(mask, image)
-    if named and difference and _on_one_lattice(mask, image):  # Slicer crops its files to what was drawn
-        data, warnings = _resample_checked(mask, image, path, difference)
-    elif label_grid == "voxels":
-        data, warnings = _by_voxel(stored, image, path, None if difference else mask)
-    elif difference and label_grid == "strict":
+    difference = grid_difference(mask, image)
+    if may_be_cropped and difference and _on_one_lattice(mask, image):
+        return _uncrop(mask, image) or _resample_checked(mask, image, path, difference)
+    if label_grid == "voxels":
+        return _by_voxel(stored, image, path, None if difference else mask)
+    if not difference:
+        return mask.data, mask.warnings
+    if label_grid == "strict":
         raise MedvitError(f"{path} is on another grid than its image ({difference}). {_advice(stored, image)}")
-    elif difference:
-        data, warnings = _resample_checked(mask, image, path, difference)
-        if _lost_header(stored, image):
-            warnings += (f"{path} was moved by its header ({difference}), which looks damaged. {_BY_VOXEL}",)
-    # torch cannot take the negative strides of a flipped view.
-    return Volume(data.copy("K") if min(data.strides) < 0 else data, image.affine, image.oriented, warnings)
+    data, warnings = _resample_checked(mask, image, path, difference)
+    if lost_header(stored, image):
+        warnings += (f"{path} was moved by its header ({difference}), which looks damaged. {_BY_VOXEL}",)
+    return data, warnings
 
 
 def label_type(low: int, high: int) -> type:
@@ -88,17 +148,8 @@ def _as_integers(data: np.ndarray, path: Path, step: float = 0.0) -> np.ndarray:
     return data.astype(label_type(low, high), copy=False)
 
 
-def _lost_header(mask: Volume, image: Volume) -> bool:
-    """Whether the mask has the image's voxels, under a header that is plainer than the image's, or turned from it."""
-    if mask.data.shape[1:] != image.data.shape[1:]:
-        return False
-    same_spacing = np.allclose(mask.spacing, image.spacing, rtol=0.01)
-    turned = not np.allclose(mask.affine[:3, :3] / mask.spacing, image.affine[:3, :3] / image.spacing, atol=1e-3)
-    return bool(turned or not mask.affine[:3, 3].any() if same_spacing else np.allclose(mask.spacing, 1))
-
-
 def _advice(mask: Volume, image: Volume) -> str:
-    if _lost_header(mask, image):
+    if lost_header(mask, image):
         return _BY_VOXEL
     same = mask.data.shape[1:] == image.data.shape[1:] and np.allclose(mask.spacing, image.spacing, rtol=0.01)
     return f"{f'{_BY_VOXEL} ' * same}Set label_grid: resample if both are in the same space."
@@ -124,6 +175,15 @@ def _on_one_lattice(mask: Volume, image: Volume) -> bool:
     steps = np.linalg.inv(image.affine) @ mask.affine
     shifted = nibabel.affines.from_matvec(np.eye(3), np.rint(steps[:3, 3]))
     return same_places(mask.affine, image.affine @ shifted, mask.data.shape[1:])
+
+
+def _uncrop(mask: Volume, image: Volume) -> tuple[np.ndarray, tuple[str, ...]] | None:
+    """None unless it lies within the image."""
+    start = np.rint(np.linalg.inv(image.affine) @ mask.affine)[:3, 3].astype(int)
+    after = image.data.shape[1:] - start - mask.data.shape[1:]
+    if min(*start, *after) < 0:
+        return None
+    return np.pad(mask.data, [(0, 0), *zip(start, after, strict=True)]), mask.warnings
 
 
 def _resample_checked(mask: Volume, image: Volume, path: Path, difference: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from medvit.console import times
 from medvit.data.body import AIR_HU
+from medvit.data.case import Case
 from medvit.data.plan import Plan
 from medvit.data.survey import Facts
 from medvit.errors import abridge
@@ -29,12 +30,18 @@ MIN_OFFSET = 0.04  # of a scan's extent, between two structures
 Range = Sequence[float] | np.ndarray
 
 
-def odd_cases(facts: Mapping[str, Facts], names: Mapping[int, str], plan: Plan | None = None) -> list[str]:
-    """A sentence for each way in which a case differs from its set. `names` are those of the mask values."""
+def odd_cases(
+    facts: Mapping[str, Facts], names: Mapping[int, str], plan: Plan | None = None, listed: Sequence[Case] = ()
+) -> list[str]:
+    """A sentence for each way in which a case differs from its set. `names` are those of the mask values.
+
+    `listed` tell which values a case is known to have no mask for.
+    """
     ids, cases = list(facts), list(facts.values())
     if len(cases) < MIN_CASES or len({len(case.ranges) for case in cases}) > 1:
         return []
-    found = [*_geometry(cases), *_intensities(cases, plan), *_labels(cases, names)]
+    unknown = {case.id: case.unknown for case in listed}
+    found = [*_geometry(cases), *_intensities(cases, plan), *_labels(cases, names, [unknown.get(i, ()) for i in ids])]
     named = [f"{ids[index]}: {sentence}" for index, sentence in sorted(found, key=lambda pair: pair[0])]
     return [*named, *_partly_contoured(facts, names)]
 
@@ -163,7 +170,9 @@ def _intensities(cases: Sequence[Facts], plan: Plan | None) -> Iterator[tuple[in
             )
 
 
-def _labels(cases: Sequence[Facts], names: Mapping[int, str]) -> Iterator[tuple[int, str]]:
+def _labels(
+    cases: Sequence[Facts], names: Mapping[int, str], unknown: Sequence[Sequence[int]]
+) -> Iterator[tuple[int, str]]:
     held = Counter(value for case in cases for value in case.parts)
     named = {value: names.get(value, f"the value {value}") for value in sorted(held)}
     for value, name in named.items():
@@ -171,7 +180,7 @@ def _labels(cases: Sequence[Facts], names: Mapping[int, str]) -> Iterator[tuple[
         if held[value] >= USUAL_SHARE * len(cases):
             for i in np.flatnonzero(np.isnan(ml)).tolist():
                 lack = f"its mask lacks {name}" if cases[i].parts else "its mask is empty, unlike nearly all others"
-                if cases[i].parts or value == max(held, key=lambda value: held[value]):
+                if value not in unknown[i] and (cases[i].parts or value == max(held, key=lambda value: held[value])):
                     yield i, f"{lack}. If it was not annotated, it is taught and scored as background."
         elif held[value] == 1 and len(cases) >= 2 * MIN_CASES:
             yield int(np.nanargmax(ml)), f"only its mask has {name}. It may be a slip, or another numbering."
@@ -218,7 +227,9 @@ def surprises(plan: Plan, scan: Volume, ranges: Sequence[Range]) -> Iterator[str
     if plan.oriented and not scan.oriented:
         yield "its header has no orientation, unlike the training scans', so it may be mirrored or turned."
     for channel, (low, middle, high) in zip(plan.channels, ranges, strict=True):
-        if channel.normalization == "zscore":
+        if channel.normalization == "suv":
+            far = not channel.seen_high[0] / FAR_SCALE <= high <= channel.seen_high[1] * FAR_SCALE or low < -1
+        elif channel.normalization == "zscore":
             # Standardising removes a scale, but not a scan of another kind, such as CT for MRI.
             span = high - low
             far = not (channel.seen_high[0] - channel.seen_low[1]) / FAR_SCALE <= span

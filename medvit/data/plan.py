@@ -17,7 +17,7 @@ MAX_ROI_VOXELS = 512**3
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Spacing = tuple[Millimetres, Millimetres, Millimetres]
 Size = tuple[PositiveInt, PositiveInt, PositiveInt]
-Normalization = Literal["zscore", "ct", "none"]
+Normalization = Literal["zscore", "ct", "suv", "none"]
 
 
 class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -25,6 +25,7 @@ class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     Attributes:
         normalization: `zscore` standardises each volume by itself. `ct` clips to `clip`, then uses `mean` and `std`.
+            `suv` uses them on log(1 + SUV).
         seen_low, seen_high: the span, over the training scans, of their 0.5th and of their 99.5th percentile.
     """
 
@@ -63,6 +64,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         seen_ml: the smallest and the largest volume of each structure among the training masks.
         label_column, mask_column: where a table has the labels, and the masks to which scans are cropped.
         targets: the network's outputs, where those are not `classes`.
+        image_files, label_files, structure_names, missing_structures: how the training cases were found and named.
         activation: what makes them probabilities. `regions` always take a sigmoid.
         single_object, min_object_voxels: how masks become boxes: the values whose parts together are one object, and
             for each class the size below which a part is stray.
@@ -90,6 +92,10 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     mask_column: str | None = None
     targets: list[Target] = []
     activation: Literal["softmax", "sigmoid", "none"] = "softmax"
+    image_files: list[str] = []
+    label_files: list[str] = []
+    structure_names: list[Annotated[list[str], Field(min_length=1)]] = []
+    missing_structures: Literal["unlabelled", "absent"] | None = None
     single_object: list[int] = []
     min_object_voxels: list[PositiveInt] = []
 
@@ -144,6 +150,14 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         """The mask values that have a name of the user's."""
         pairs = zip(self.label_values, self.classes, strict=False)
         return {value: name for value, name in pairs if value and name != f"label {value}"}
+
+    def unknown_structures(self, values: Sequence[int]) -> list[bool]:
+        """For each of `structures`, whether a case in which nobody drew these mask values says nothing about it."""
+        own = dict(zip(self.classes, self.label_values, strict=True))
+        return [
+            own[name] in values if name in own else not set(members).isdisjoint(values)
+            for name, members in self.structures.items()
+        ]
 
     @property
     def segments(self) -> bool:

@@ -10,8 +10,9 @@ from pydantic import ValidationError
 
 from medvit.data.body import AIR_HU
 from medvit.data.case import Manifest
+from medvit.data.patterns import channel_name, modality_named
 from medvit.data.plan import Channel, Plan
-from medvit.data.survey import Facts
+from medvit.data.survey import QUANTILES, Facts
 from medvit.errors import MedvitError, describe_invalid
 from medvit.networks.factory import MAX_HALVINGS
 from medvit.networks.grids import halvings, product
@@ -19,6 +20,7 @@ from medvit.networks.grids import halvings, product
 ROI_LENGTH = 96
 THICK = 3  # an axis this many times coarser than the finest counts as thick slices
 TISSUE_HU = 8000  # the most
+SUV = 0.1, 100  # the span of a scan's 99.5th percentile; in Bq/ml it is thousands
 
 
 @dataclass(frozen=True)
@@ -103,12 +105,14 @@ def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] 
     if len(kinds) != count:
         raise MedvitError(f"normalization has {len(kinds)} entries and the scans have {count} channel(s). Match them.")
     labelled = [case for case in cases if set(case.centres) - {manifest.ignore_label} or not case.voxels]
-    channels = []
+    channels, names = [], manifest.modalities or [channel_name(each) for each in manifest.image_files * (count == 1)]
     for i, kind in enumerate(kinds):
-        name = manifest.modalities[i] if i < len(manifest.modalities) else f"channel {i}"
+        name = names[i] if i < len(names) else f"channel {i}"
         low, high = ranges[:, i, 0], ranges[:, i, 2]
         hounsfield = -4100 < np.median(low) < AIR_HU and np.median(high) < TISSUE_HU
         named = name.upper() in ("CT", "CTA", "CBCT")
+        if not kind and modality_named(name) == "PET" and low.min() > -1 and SUV[0] < high.min() <= high.max() < SUV[1]:
+            kind = "suv"
         kind = kind or ("ct" if named or (hounsfield and not name.upper().startswith("MR")) else "zscore")
         entry: dict[str, Any] = {"seen_low": (low.min(), low.max()), "seen_high": (high.min(), high.max())}
         if kind == "ct":
@@ -119,5 +123,10 @@ def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] 
             values = values.clip(*clip)
             spread = round(values.std(), 2) or max(clip[1] - clip[0], 1.0)
             entry |= {"clip": clip.tolist(), "mean": round(values.mean(), 2), "std": spread}
+        elif kind == "suv":
+            # From the background and the labelled tissue alike, so that both ends of the scale count.
+            middles = np.repeat(ranges[:, i, 1], QUANTILES)
+            values = np.log1p(np.concatenate([middles, *(case.foreground[i] for case in labelled)]).clip(0))
+            entry |= {"mean": round(values.mean(), 3), "std": round(values.std(), 3) or 1.0}
         channels.append(Channel.model_validate({"name": name, "normalization": kind, **entry}))
     return channels

@@ -15,7 +15,7 @@ MARGIN_SHARE, MARGIN_MM = 0.1, 4.0  # on each side, whichever is more: a lesion'
 
 def region_box(case: Case, image: Volume, label_grid: str) -> tuple[Box, tuple[str, ...]]:
     """The box, in RAS order, around every voxel of the mask that is not 0, and what was odd about the mask."""
-    mask = to_ras(read_mask(replace(case, mask=case.region), image, label_grid))
+    mask = to_ras(read_mask(replace(case, mask=case.region, structures=None), image, label_grid))
     if not mask.data.any():
         raise MedvitError(f"{case.region} is empty, so there is no region to crop to. Draw it, or remove the row.")
     box = []

@@ -27,6 +27,13 @@ class CachedVolumes(Dataset):
         self.data, self.cache, self.plan = list(data), cache, plan
         self._resident: dict[tuple[str, str], Tensor] = {}
         self._open: dict[tuple[str, str], np.ndarray] = {}
+        self._partial = any(cache.cases[name].unknown for name in self.data)
+
+    def _unknown(self, name: str) -> dict[str, Tensor]:
+        """Which structures a case says nothing about, if any case lacks one."""
+        if not self._partial:
+            return {}
+        return {"unknown": torch.tensor(self.plan.unknown_structures(self.cache.cases[name].unknown))}
 
     def _parts(self) -> list[tuple[str, str]]:
         return [
@@ -57,7 +64,7 @@ class CachedVolumes(Dataset):
         return len(self.data)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._whole(self.data[index])
+        return self._whole(self.data[index]) | self._unknown(self.data[index])
 
     def _whole(self, name: str) -> dict[str, Any]:
         return {"case": name, "image": self._volume(name, "image").clone(), "label": self._label(name)}
@@ -98,7 +105,7 @@ class _Stream(CachedVolumes):
                 self.transform.set_random_state(seed=int(rng.integers(2**31)))
             changed = self.transform(sample)
             sample |= {key: torch.as_tensor(changed[key]).as_subclass(torch.Tensor) for key in ("image", "label")}
-        return {**sample, "seed": int(rng.integers(2**62))}
+        return {**sample, **self._unknown(self.data[self._order[place]]), "seed": int(rng.integers(2**62))}
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(len(self.data))

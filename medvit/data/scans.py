@@ -1,13 +1,16 @@
 """A case's image, from its file or files."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from medvit.data.case import Case
+from medvit.data.channels import onto_first
+from medvit.data.privacy import hide, hiding
 from medvit.errors import MedvitError
-from medvit.io.geometry import check_shape, grid_difference, reorder_like
+from medvit.io.geometry import check_shape
 from medvit.io.npz import open_array
 from medvit.io.paths import is_dicom_file
 from medvit.io.volumes import files_of, read_file
@@ -16,23 +19,32 @@ from medvit.io.voxels import Volume
 
 def read_image(case: Case) -> Volume:
     """All channels of a case as finite float32, on the grid and in the axis order of its first file."""
-    path = case.images[0]
-    first = _make_finite(_read_row(path, *case.row) if case.row else read_file(path, np.float32), path)
+    with hiding(case.private):
+        image = _read_channels(case)
+    return replace(image, warnings=tuple(hide(warning, case.private) for warning in image.warnings))
+
+
+def _read_channels(case: Case) -> Volume:
+    def read(index: int) -> Volume:
+        path, series = case.images[index], case.series[index] if case.series else ()
+        volume = _read_row(path, *case.row) if case.row else read_file(path, np.float32, series, case.suv)
+        return _make_finite(volume, path)
+
+    path, first = case.images[0], read(0)
     if len(case.images) == 1:
         return first
     check_shape(path, (*first.data.shape[1:], len(case.images)))
     data = np.empty((len(case.images), *first.data.shape[:0:-1]), np.float32).transpose(0, 3, 2, 1)
     warnings: list[str] = []
     for index, other in enumerate(case.images):
-        channel = reorder_like(_make_finite(read_file(other, np.float32), other), first, other) if index else first
+        channel = read(index) if index else first
         if len(channel.data) > 1:
             raise MedvitError(f"{other} holds {len(channel.data)} channels, but each file of {case.id} must hold one.")
-        if difference := grid_difference(channel, first):
-            raise MedvitError(f"{other} is on another grid than {path.name} ({difference}). Resample it to that grid.")
+        channel = onto_first(channel, first, other, path) if index else channel
         data[index] = channel.data[0]
         warnings += channel.warnings
         first = replace(first, data=data[:1])  # Frees the first file's own copy.
-    return Volume(data, first.affine, first.oriented, tuple(warnings), first.forms)
+    return replace(first, data=data, warnings=tuple(warnings), step=0.0)
 
 
 def dicom_source(case: Case) -> list[Path]:
@@ -45,7 +57,9 @@ def dicom_source(case: Case) -> list[Path]:
 
 def source_files(case: Case) -> list[Path]:
     """Every file whose change would alter the case's image or mask."""
-    return [file for path in (*case.images, case.mask, case.region) if path for file in files_of(path)]
+    labels = [case.mask] if case.structures is None else dict.fromkeys(each.file for each in case.structures)
+    paths = (*(() if case.series else case.images), *labels, case.region)
+    return [*chain(*case.series), *(file for path in paths if path for file in files_of(path))]
 
 
 def _read_row(path: Path, name: str, index: int) -> Volume:

@@ -4,6 +4,9 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from medvit.data.case import Case, Manifest, Split
 from medvit.errors import MedvitError, abridge
@@ -40,6 +43,37 @@ def make_split(
         choices = abridge(sorted(folds), 12)
         raise MedvitError(f"fold: {fold!r} does not exist for {manifest.source}. Choose from: {choices} or all.")
     return Split(folds[key].train, folds[key].val, test)
+
+
+def hold_out(manifest: Manifest, fraction: float, patient_regex: str | None, strata: Strata = by_class) -> Manifest:
+    """Marks that share of the patients as test cases, evenly over the strata, whatever the fold and the run's seed."""
+    if not fraction or manifest.problems:
+        return manifest
+    if any(case.split == "test" for case in manifest.cases):
+        raise MedvitError(f"test_fraction is set, and {manifest.source} has test cases of its own. Leave it out.")
+    patients, pool = patients_of(manifest, patient_regex), _pool(manifest)
+    units = [patients.get(case.id, case.id) for case in pool]
+    count, total = round(fraction * len(set(units))), len(set(units))
+    if not 0 < count < total:
+        raise MedvitError(
+            f"test_fraction: {fraction} of {total} patient(s) is {count}. Choose a share that divides them."
+        )
+    stratum = dict(zip(units, strata(pool, count), strict=True))
+    shuffled = np.random.RandomState(SEED).permutation(sorted(stratum)).tolist()
+    ordered = sorted(shuffled, key=stratum.__getitem__)
+    held = {ordered[int((i + 0.5) * total / count)] for i in range(count)}
+    test = {case.id for case, unit in zip(pool, units, strict=True) if unit in held}
+    return replace(
+        manifest,
+        cases=tuple(replace(case, split="test") if case.id in test else case for case in manifest.cases),
+        folds=tuple(
+            Split(*(tuple(n for n in side if n not in test) for side in (f.train, f.val))) for f in manifest.folds
+        ),
+        notes=(
+            *manifest.notes,
+            f"test_fraction: {count} of {total} patients are held out, and scored once at the end.",
+        ),
+    )
 
 
 def count_folds(manifest: Manifest, num_folds: int) -> int:

@@ -17,12 +17,13 @@ from medvit.data.masks import read_mask
 from medvit.data.padding import fill_padding
 from medvit.data.parallel import map_cases
 from medvit.data.parts import are_lesions, label_parts, largest_pieces, structures
+from medvit.data.privacy import hide
 from medvit.data.regions import region_box
 from medvit.data.scans import read_image, source_files
 from medvit.errors import MedvitError
 from medvit.io.orientation import to_ras
 
-SURVEY_VERSION = 7
+SURVEY_VERSION = 8
 MAX_LABELS = 1000
 MAX_SAMPLED_VOXELS = 200_000
 QUANTILES = 200
@@ -42,6 +43,7 @@ class Facts(BaseModel, frozen=True):
         outside_body: how many labelled voxels that box leaves out.
         thickness_mm: of each mask value, as the side of a cube with the same ratio of volume to surface.
         parts: how many connected parts each mask value has.
+        shared: for a mask that is made of structures, how many voxels are in just each set of them.
         pieces: the largest of them and of the stray ones, each as its voxels, its lowest corner and its highest.
     """
 
@@ -60,6 +62,7 @@ class Facts(BaseModel, frozen=True):
     outside_body: int = 0
     thickness_mm: dict[int, float] = {}
     parts: dict[int, int] = {}
+    shared: list[tuple[tuple[int, ...], int]] = []
     pieces: dict[int, list[tuple[int, ...]]] = {}
 
 
@@ -93,6 +96,7 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
     image = to_ras(stored)
     warnings, inside, mask_digest, thumbnail = stored.warnings, None, "", []
     voxels: dict[int, int] = {}
+    shared: list[tuple[tuple[int, ...], int]] = []
     pieces: dict[int, list[tuple[int, ...]]] = {}
     centres: dict[int, tuple[float, ...]] = {}
     image_digest = digest(image.data.shape, *image.data)
@@ -100,7 +104,8 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
     ranges = [intensity_range(channel) for channel in image.data]
     body, thickness_mm, parts, image_seen = find_body(image.data, image.spacing, ranges), {}, {}, image.data
     if case.mask is not None:
-        mask = to_ras(read_mask(case, stored, label_grid))
+        drawn = read_mask(case, stored, label_grid)
+        mask, shared = to_ras(drawn), list(drawn.shared.items())
         labels = np.ascontiguousarray(mask.data[0])
         voxels, centres = _measure_labels(labels, case.mask)
         warnings, mask_digest = warnings + mask.warnings, digest(labels)
@@ -136,11 +141,12 @@ def measure(case: Case, label_grid: str, ignore_label: int | None = None) -> Fac
         voxels=voxels,
         centres=centres,
         thumbnail=thumbnail,
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=tuple(dict.fromkeys(hide(warning, case.private) for warning in warnings)),
         body=box_shape(body),
         outside_body=0 if inside is None else int(np.count_nonzero(inside) - np.count_nonzero(inside[body])),
         thickness_mm=thickness_mm,
         parts=parts,
+        shared=shared,
         pieces=pieces,
     )
 
@@ -194,18 +200,18 @@ def survey(
         try:
             stats = [(str(path.resolve()), path.stat()) for path in source_files(case)]
         except (MedvitError, OSError) as error:
-            return f"{case.id}: {error}"
+            return f"{case.id}: {hide(str(error), case.private)}"
         # ctime moves even where a copy has kept the size and the modification time.
         stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-        key = digest(SURVEY_VERSION, stamps, case.row, case.mask is None, case.segments, label_grid, ignore_label)
-        key = key if case.marks is None else digest(key, case.marks)
+        reading = case.row, case.mask is None, case.structures, case.blends, case.suv, label_grid, ignore_label
+        key = digest(SURVEY_VERSION, stamps, reading, case.marks)
         path = cache_dir / "survey" / f"{key}.json"
         with suppress(FileNotFoundError, ValidationError):
             return Facts.model_validate_json(path.read_bytes())
         try:
             facts = measure(case, label_grid, ignore_label)
         except MedvitError as error:
-            return f"{case.id}: {error}"
+            return f"{case.id}: {hide(str(error), case.private)}"
         write_text(path, facts.model_dump_json())
         return facts
 

@@ -4,6 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from medvit.errors import MedvitError
+
+PARTIAL_LABELS = "missing_structures: unlabelled works only with medvit's own segmentation loss and augmentation."
+
 
 class StepOutput(dict):
     """A step's output. Logits that the loss did without are made when a handler asks for them."""
@@ -23,6 +27,10 @@ class Loss(nn.Module):
 
     def follow(self, progress: float) -> None:
         """Before each step, with the share of the budget that is spent."""
+
+    def leave_out(self, unknown: Tensor) -> None:
+        """Before a pass over cases that lack masks: for each sample, the structures that it says nothing about."""
+        raise MedvitError(PARTIAL_LABELS)
 
     def head_of(self, network: nn.Module) -> nn.Linear | None:
         """The network's last layer, if this loss would rather be called with features, labels and that layer."""

@@ -29,10 +29,11 @@ from medvit.engines.runtime import (
     seed_all,
 )
 from medvit.engines.schedule import Schedule
-from medvit.engines.step import Loss, StepOutput
+from medvit.engines.step import PARTIAL_LABELS, Loss, StepOutput
 from medvit.engines.tally import Tally
 from medvit.engines.weights import WeightKeeper
-from medvit.errors import RunError, abridge
+from medvit.errors import MedvitError, RunError, abridge
+from medvit.transforms.augment import Augment
 
 UNLIMITED_EPOCHS = 10**9
 READ_EVERY = 20  # steps between looks at the loss, each of which makes the host wait for a GPU
@@ -237,9 +238,10 @@ class Trainer(SupervisedTrainer):
         images, labels = self.augmentation(images, labels, batch["seed"].tolist(), *size)
         if isinstance(self.loss_function, Loss):
             self.loss_function.follow(self.progress)
+        unknown = self._unknown(batch)
         statistics = torch.cat(self._statistics) if self._statistics else None
         self.state.output = output = StepOutput()
-        while (total := self._passes(output, images, labels)) is None:
+        while (total := self._passes(output, images, labels, unknown)) is None:
             output.clear()
             vars(output).clear()  # `logits` holds the failed pass's activations
             self._restore_statistics(statistics)
@@ -249,7 +251,15 @@ class Trainer(SupervisedTrainer):
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
 
-    def _passes(self, output: StepOutput, images: Tensor, labels: Tensor) -> Tensor | None:
+    def _unknown(self, batch: dict[str, Any]) -> Tensor | None:
+        if "unknown" not in batch:
+            return None
+        if not (isinstance(self.loss_function, Loss) and isinstance(self.augmentation, Augment)):
+            raise MedvitError(PARTIAL_LABELS)
+        flags = self.augmentation.mirror_structures(batch["unknown"], batch["seed"].tolist())
+        return flags.to(self.state.device, non_blocking=True)
+
+    def _passes(self, output: StepOutput, images: Tensor, labels: Tensor, unknown: Tensor | None) -> Tensor | None:
         """Leaves the batch's gradient, and returns its loss. None if memory ran out, and room was made to try again."""
         self.optimizer.zero_grad()
         if self._graphs:
@@ -258,6 +268,8 @@ class Trainer(SupervisedTrainer):
         parts = list(zip(images.chunk(count), labels.chunk(count), strict=True))
         try:
             for i, (image, label) in enumerate(parts, 1):
+                if unknown is not None and isinstance(self.loss_function, Loss):
+                    self.loss_function.leave_out(unknown.chunk(count)[i - 1])
                 with self._accumulating() if i < len(parts) else nullcontext():
                     self.forward_to_loss(output, image, label)
                     self.fire_event(IterationEvents.LOSS_COMPLETED)

@@ -109,7 +109,8 @@ class Validator(SupervisedEvaluator):
             for logits in logits_in_slabs(self.inferer, image, self.network, device, self.precision):
                 parts.append(self.scorer.decide(logits))
         decided = torch.cat(parts)
-        self._measured[index] = self.scorer.measure(decided, sample["label"])
+        measured = self.scorer.measure(decided, sample["label"])
+        self._measured[index] = np.where(sample["unknown"], np.nan, measured) if "unknown" in sample else measured
         if index == 0:
             self.example = {**sample, "decided": decided}
         whole = logits[None].float() if len(parts) == 1 else None  # a large scan's logits never exist at once

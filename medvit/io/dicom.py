@@ -1,7 +1,7 @@
 """DICOM series: the frames of a folder of slices, or of one multi-frame file, ordered by their positions."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +13,15 @@ from medvit.errors import MedvitError, abridge
 from medvit.io.geometry import TOLERANCE_VOXELS, check_shape
 from medvit.io.itk import LPS_TO_RAS, read_header, read_voxels
 from medvit.io.paths import entries, is_dicom_file
+from medvit.io.suv import suv_factor
 from medvit.io.voxels import Volume
 
+LABEL_MODALITIES = ("RTSTRUCT", "SEG")
 _JPEG_EXTENDED = "1.2.840.10008.1.2.4.51"
 
 
 @dataclass(frozen=True)
-class _Frame:
+class Frame:
     """`affine` places the frame's first pixel and its two axes. `rescale` is its slope and intercept."""
 
     file: Path
@@ -32,46 +34,65 @@ def dicom_files(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if is_dicom_file(path)]
 
 
-def read_dicom(path: Path, dtype: type | None) -> Volume:
-    """The values in the modality's units. MONOCHROME1 says only how to display them, so nothing is inverted."""
-    files = dicom_files(path) if path.is_dir() else [path]
+def read_dicom(path: Path, dtype: type | None, files: Sequence[Path] = (), suv: bool = True) -> Volume:
+    """The values in the modality's units, or PET in SUV. MONOCHROME1 says how to display them, and changes none.
+
+    `files` are those of the series, where the folder holds others too.
+    """
+    files = files or (dicom_files(path) if path.is_dir() else [path])
     if not files:
         raise MedvitError(f"{path} is a folder without DICOM files. Give a volume file or the folder of one series.")
-    frames: list[_Frame] = []
+    frames: list[Frame] = []
     series: Counter[str] = Counter()
-    names = {}
+    names, pet = {}, []
     for file in files:
-        with _opened(file, pixels=False) as header:
+        with opened(file, pixels=False) as header:
             uid = str(header.get("SeriesInstanceUID", ""))
             series[uid], names[uid] = series[uid] + 1, header.get("SeriesDescription") or uid
-            frames += _frames(file, header)
+            if (modality := header.get("Modality")) in LABEL_MODALITIES:
+                raise MedvitError(
+                    f"{file} is a DICOM {modality}, which holds labels and is no scan. Give the folder of the whole "
+                    "export, or name this file as the label."
+                )
+            frames += frames_of(file, header)
+            pet += [header] if suv and modality == "PT" else []
+            identity = {"frame": str(header.get("FrameOfReferenceUID", "")), "series": uid}
     if len(series) > 1:
         found = abridge([f"{names[uid]} ({count} files)" for uid, count in series.items()])
-        raise MedvitError(f"{path} holds {len(series)} DICOM series: {found}. Put each in a folder of its own.")
+        raise MedvitError(f"{path} holds {len(series)} DICOM series: {found}. Choose one with image_files.")
     _check_one_stack(path, frames)
     x, y, z, channels = check_shape(path, (*frames[0].shape[:2], len(frames), frames[0].shape[2]))
     order, affine, notes = _stack_geometry(path, np.array([frame.affine for frame in frames]))
+    factor = suv_factor(pet) if pet else 1.0
+    if isinstance(factor, str):
+        factor, notes = (
+            1.0,
+            (*notes, f"{path} is PET that cannot be converted to SUV, since {factor}. It is read as stored."),
+        )
     # Each slice has its own scale factor, so the first one's type may not hold the others.
     data: np.ndarray = np.empty((channels, z, y, x), dtype or np.float32).transpose(0, 3, 2, 1)
     places = zip(frames, np.argsort(order), strict=True)
     for file in files:
-        with _opened(file, pixels=True) as image:
+        with opened(file, pixels=True) as image:
             # pydicom's decoders refuse 12-bit lossy JPEG. ITK's takes it, and applies the rescale itself.
             by_itk = image.file_meta.TransferSyntaxUID == _JPEG_EXTENDED
             planes = read_voxels(read_header(file, "GDCMImageIO"), dtype).T if by_itk else _stored_values(image)
             for plane, (frame, depth) in zip(planes.reshape(-1, y, x, channels), places, strict=False):
                 slope, intercept = (1, 0) if by_itk else frame.rescale
-                data[..., depth] = plane.T * np.float64(slope) + intercept
-    return Volume(data, affine, warnings=notes)
+                data[..., depth] = (plane.T * np.float64(slope) + intercept) * factor
+    return Volume(data, affine, warnings=notes, frame=identity["frame"], series=identity["series"])
 
 
 @contextmanager
-def _opened(file: Path, pixels: bool) -> Iterator[Any]:
+def opened(file: Path, pixels: bool, tags: Sequence[str] | None = None) -> Iterator[Any]:
+    """The file's content, or only these `tags`. Whatever goes wrong in the block is laid to the file."""
     import pydicom
 
     pydicom.config.settings.reading_validation_mode = pydicom.config.IGNORE
     try:
-        content = pydicom.dcmread(file, stop_before_pixels=not pixels, force=True)
+        content = pydicom.dcmread(
+            file, stop_before_pixels=not pixels, force=True, specific_tags=list(tags) if tags else None
+        )
         if "TransferSyntaxUID" not in content.file_meta:  # a file without the preamble
             content.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
         yield content
@@ -82,7 +103,7 @@ def _opened(file: Path, pixels: bool) -> Iterator[Any]:
     except Exception as error:  # pydicom raises whatever its parser meets
         reason = " ".join(str(error).split())[:160].rstrip(".")
         raise MedvitError(
-            f"{file} is damaged, or is a DICOM file without an image ({reason}). Replace or remove it."
+            f"{file} is damaged, or lacks a part that its kind needs ({reason}). Replace or remove it."
         ) from error
 
 
@@ -92,12 +113,10 @@ def _stored_values(image: Any) -> np.ndarray:
     return apply_modality_lut(image.pixel_array, image) if image.get("ModalityLUTSequence") else image.pixel_array
 
 
-def _frames(file: Path, header: Any) -> Iterator[_Frame]:
-    if header.get("Modality") == "SEG":
-        raise MedvitError(f"{file} is a DICOM segmentation, not a scan. Convert it to NIfTI or NRRD with dcmqi.")
+def frames_of(file: Path, header: Any) -> Iterator[Frame]:
     shape = int(header.Columns), int(header.Rows), int(header.get("SamplesPerPixel") or 1)
     count = int(header.get("NumberOfFrames") or 1)
-    check_shape(file, (*shape[:2], count, shape[2]))
+    check_shape(file, (*shape[:2], 1 if header.get("Modality") == "SEG" else count, shape[2]))
     own, shared = header.get("PerFrameFunctionalGroupsSequence") or [], header.get("SharedFunctionalGroupsSequence")
     offsets = np.array(header.get("GridFrameOffsetVector") or [0], float)  # a dose grid's
 
@@ -130,10 +149,10 @@ def _frames(file: Path, header: Any) -> Iterator[_Frame]:
             tag(index, "PixelValueTransformationSequence", f"Rescale{k}") for k in ("Slope", "Intercept")
         )
         rescale = float(slope or header.get("DoseGridScaling") or 1), float(intercept or 0)
-        yield _Frame(file, shape, LPS_TO_RAS @ affine, (1, 0) if header.get("ModalityLUTSequence") else rescale)
+        yield Frame(file, shape, LPS_TO_RAS @ affine, (1, 0) if header.get("ModalityLUTSequence") else rescale)
 
 
-def _check_one_stack(folder: Path, frames: list[_Frame]) -> None:
+def _check_one_stack(folder: Path, frames: list[Frame]) -> None:
     first = frames[0]
     if len(frames) == 1:
         raise MedvitError(f"{first.file} is a single DICOM slice. Give the folder that holds the whole series.")

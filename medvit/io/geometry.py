@@ -79,5 +79,14 @@ def grid_difference(volume: Volume, reference: Volume) -> str:
     return ", ".join(found)
 
 
+def lost_header(mask: Volume, image: Volume) -> bool:
+    """Whether the mask has the image's voxels, under a header that is plainer than the image's, or turned from it."""
+    if mask.data.shape[1:] != image.data.shape[1:]:
+        return False
+    same_spacing = np.allclose(mask.spacing, image.spacing, rtol=0.01)
+    turned = not np.allclose(mask.affine[:3, :3] / mask.spacing, image.affine[:3, :3] / image.spacing, atol=1e-3)
+    return bool(turned or not mask.affine[:3, 3].any() if same_spacing else np.allclose(mask.spacing, 1))
+
+
 def _times(sizes: Sequence[float]) -> str:
     return "x".join(f"{size:.5g}" for size in sizes)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,13 +15,16 @@ from medvit.io.voxels import Volume
 
 @dataclass(frozen=True)
 class Segment:
+    """`value` is its number in its file."""
+
     name: str
     layer: int
     value: int
 
 
 def name_key(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    """One key for `Spinal Cord`, `spinal_cord` and `SpinalCord`, but two for `PTV 1 2` and `PTV12`."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"[\s_-]+", " ", name.casefold()))
 
 
 def list_segments(path: Path) -> list[Segment]:
@@ -46,21 +49,13 @@ def list_segments(path: Path) -> list[Segment]:
         raise MedvitError(f"{path} has a segment whose Layer or LabelValue is no number. Save it again.") from None
 
 
-def merge_segments(volume: Volume, path: Path, values: Mapping[str, int]) -> Volume:
-    """One layer, with each segment's value from `values`. Where segments overlap, the smaller one wins."""
-    segments = list_segments(path)
+def split_segments(volume: Volume, path: Path, segments: Sequence[Segment]) -> Iterator[Volume]:
+    """A mask for each of these segments of the file."""
+    listed = list_segments(path)
     for layer, data in enumerate(volume.data):
-        if stray := set(np.unique(data).tolist()) - {0, *(each.value for each in segments if each.layer == layer)}:
+        if stray := set(np.unique(data).tolist()) - {0, *(each.value for each in listed if each.layer == layer)}:
             raise MedvitError(f"{path} holds the value {abridge(sorted(stray))}, which none of its segments has.")
-    # A segment that is still empty may have no layer.
-    drawn = [each for each in segments if each.layer < len(volume.data)]
-    sizes = {each: np.count_nonzero(volume.data[each.layer] == each.value) for each in drawn}
-    own = len({each.value for each in segments}) == len(segments)
-    merged, warnings = np.zeros(volume.data.shape[1:], np.int32), volume.warnings
-    for each in sorted(drawn, key=lambda each: -sizes[each]):
-        inside = volume.data[each.layer] == each.value
-        value = values.get(name_key(each.name), each.value if own else segments.index(each) + 1)
-        if covered := np.count_nonzero((merged[inside] != 0) & (merged[inside] != value)):
-            warnings += (f"{path}: {each.name} overlaps larger segments in {covered:,} voxels, and takes them.",)
-        merged[inside] = value
-    return replace(volume, data=merged[None], warnings=warnings)
+    for each in segments:
+        # A segment that is still empty may have no layer.
+        data = volume.data[each.layer] if each.layer < len(volume.data) else np.zeros(volume.data.shape[1:], bool)
+        yield replace(volume, data=(data == each.value)[None])

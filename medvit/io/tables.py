@@ -12,7 +12,10 @@ from pathlib import Path
 from medvit.atomic import atomic_path
 from medvit.errors import MedvitError, abridge
 from medvit.io.documents import read_text
+from medvit.io.workbooks import WORKBOOK_SUFFIXES, read_sheets
 
+TEXT_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES)
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 50
 
@@ -40,7 +43,7 @@ class Row(dict[str, str]):
 
 def read_table(path: Path, required_columns: Sequence[str], optional_columns: Sequence[str] = ()) -> list[Row]:
     """The rows below the header, as stripped text. Required and optional columns must not appear twice."""
-    text = read_text(path)
+    text = _only_sheet(path, required_columns)
     delimiter, header_line, header = _find_header(path, text, required_columns)
     for name in (*required_columns, *optional_columns):
         if header.count(name) > 1:
@@ -66,7 +69,7 @@ def read_table(path: Path, required_columns: Sequence[str], optional_columns: Se
 
 def find_columns(path: Path, name: re.Pattern[str]) -> list[str]:
     """The lower-case column names that match, in a table of which nothing else is known."""
-    rows = _possible_headers(path, read_text(path))
+    rows = [row for text in _sheets(path).values() for row in _possible_headers(path, text)]
     return max(([cell for cell in cells if name.fullmatch(cell)] for _, _, cells in rows), key=len, default=[])
 
 
@@ -94,6 +97,22 @@ def read_own_table(path: Path) -> list[dict[str, str]]:
             cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
         rows.append({name: _unquote(x) for name, x in zip(header, cells + [""] * len(header), strict=False) if name})
     return rows
+
+
+def _sheets(path: Path) -> dict[str, str]:
+    return read_sheets(path) if path.suffix.lower() in WORKBOOK_SUFFIXES else {"": read_text(path)}
+
+
+def _only_sheet(path: Path, required: Sequence[str]) -> str:
+    """The text of the one that has the columns, or else of the one that comes nearest."""
+    sheets = _sheets(path)
+    found = {
+        name: max((len(set(required) & set(cells)) for *_, cells in _possible_headers(path, text)), default=0)
+        for name, text in sheets.items()
+    }
+    if len(rivals := [name for name, count in found.items() if count == len(set(required))]) > 1:
+        raise MedvitError(f"{path} has such a table in several sheets: {abridge(rivals)}. Keep one, or join them.")
+    return sheets[max(found, key=found.__getitem__)] if sheets else ""
 
 
 def _records(path: Path, text: str, delimiter: str, skip_spaces: bool) -> Iterator[tuple[int, list[str]]]:

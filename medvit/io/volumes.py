@@ -1,6 +1,6 @@
 """Reading a volume from any supported format, and writing NIfTI."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import nibabel
@@ -24,15 +24,15 @@ from medvit.io.paths import (
 from medvit.io.voxels import Volume
 
 
-def read_file(path: Path, dtype: type | None = None) -> Volume:
-    """One file or DICOM folder, as `dtype` or else in a type that holds its values exactly."""
-    for file in files_of(path):
+def read_file(path: Path, dtype: type | None = None, series: Sequence[Path] = (), suv: bool = True) -> Volume:
+    """One file or DICOM folder, as `dtype` or else in a type that holds its values exactly. See `read_dicom`."""
+    for file in series or files_of(path):
         if not exists(file):
             raise MedvitError(describe_missing(file) if file == path else f"{path} needs {file}, which is missing.")
     suffix = volume_suffix(path.name)
     try:
         if path.is_dir() or is_dicom_file(path):
-            volume = read_dicom(path, dtype)
+            volume = read_dicom(path, dtype, series, suv)
         elif suffix in NIBABEL_SUFFIXES:
             volume = read_nifti(path, dtype)
         elif suffix in ITK_SUFFIXES:

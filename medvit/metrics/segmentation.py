@@ -75,6 +75,11 @@ def score_case(
     return rows
 
 
+def unscored(row: Row) -> dict[str, Any]:
+    """The row of a structure that nobody drew in its case. What was predicted is all that can be said."""
+    return {key: value if key in ("case", "class", "predicted_ml") else None for key, value in row.items()}
+
+
 def _mask(labels: np.ndarray, values: Sequence[int], counted: np.ndarray | None) -> np.ndarray:
     # np.isin would make a 64-bit copy of the volume.
     mask = np.zeros_like(labels, dtype=bool)
@@ -142,6 +147,7 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
     """Means, intervals and counts of `score_case` rows, ready for JSON."""
     table = ScoreTable(rows)
     scored = np.isfinite(table.values["dice"])
+    labelled = np.isfinite(table.values["truth_ml"])
     false_positive = scored & np.isnan(table.values["recall"])
     missed = scored & np.isnan(table.values["precision"])
     overall, *intervals = bootstrap(lambda weights: [table.mean_dice(weights), *table.class_dice(weights)], table.units)
@@ -159,11 +165,16 @@ def summarize(rows: Sequence[Row]) -> dict[str, Any]:
             **{key: int(values[:, i].sum()) for key, values in counts.items()},
             "dice_interval": intervals[i],
             "scored_cases": int(scored[:, i].sum()),
-            "empty_cases": int((~scored[:, i]).sum()),
+            "empty_cases": int((~scored & labelled)[:, i].sum()),
+            "unlabelled_cases": int((~labelled[:, i]).sum()),
             "false_positive_cases": int(false_positive[:, i].sum()),
             "missed_cases": int(missed[:, i].sum()),
         }
-        if not scored[:, i].any():
+        if not labelled[:, i].all():
+            notes.append(
+                f"{name} has no mask in {(~labelled[:, i]).sum()} of {len(table.cases)} cases, and is not scored there."
+            )
+        elif not scored[:, i].any():
             notes.append(f"{name} is in no label and no prediction, so it is left out of the mean.")
         for where, what in ((false_positive, "predicted where the label has none"), (missed, "missed entirely")):
             if found := [table.cases[case] for case in np.flatnonzero(where[:, i])]:

@@ -29,6 +29,7 @@ HOMES = {
     "data.files": "io.paths data.folders",
     "data.grids": "io.geometry",
     "data.itk": "io.itk",
+    "data.layouts": "io.tables",
     "data.nifti": "io.nifti",
     "data.npz": "io.npz",
     "data.orientation": "io.orientation",

@@ -31,6 +31,7 @@ def write_card(folder: RunFolder, summary: Mapping[str, Any]) -> None:
     cropped = ", within the box around the body" if plan.crop else ""
     cropped += f", within the box around the mask in a table's {escape(plan.mask_column)}" if plan.mask_column else ""
     scored = describe_score(summary) if summary["cases"] else "none; every case was used for training."
+    tested = f"\n| Test | {escape(describe_score({**summary, **summary['test']}))} |" if "test" in summary else ""
     card = f"""# {escape(training["model"])} for {plan.task}
 
 A MONAI bundle trained with medvit. It is for research, and is not a medical device.
@@ -43,7 +44,7 @@ A MONAI bundle trained with medvit. It is for research, and is not a medical dev
 | Parameters | {training["parameters"]:,} |
 | Training | {training["cases"]} cases, {training["steps"]:,} steps, {training["minutes"]:.1f} minutes |
 | Weights | {training["weights"]} |
-| Validation | {escape(scored)} |
+| Validation | {escape(scored)} |{tested}
 
 ## Use
 

@@ -120,6 +120,10 @@ class Task(ABC, Generic[Own]):
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
         """The labelled cases. With a `plan`, labels mean what they do to that model."""
 
+    def revise(self, manifest: Manifest, facts: Mapping[str, Facts], columns: Columns, plan: Plan | None) -> Manifest:
+        """The cases, with what only their voxels could tell."""
+        return manifest
+
     def strata(self, cases: Sequence[Case], most: int) -> list[str]:
         """Each case's, to be spread evenly over the folds. More than `most` of them may be too small for that."""
         return [""] * len(cases)

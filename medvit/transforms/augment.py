@@ -79,12 +79,23 @@ class Augment:
             targets = (labels[:, None] == torch.arange(self.plan.num_classes, device=labels.device)).float()
         return images.lerp(images.roll(1, 0), weight), targets.lerp(targets.roll(1, 0), weight)
 
+    def mirror_structures(self, flags: Tensor, seeds: Sequence[int]) -> Tensor:
+        """(batch, structures) as they are in the varied samples, where a mirror has swapped left and right."""
+        if self.strength is None or not self.plan.mirror_pairs:
+            return flags
+        mirrored = torch.tensor([1 in self._flips(np.random.default_rng(seed)) for seed in seeds])
+        return torch.where(mirrored[:, None], flags[:, [i - 1 for i in self.plan.mirrored_classes[1:]]], flags)
+
+    def _flips(self, rng: np.random.Generator) -> list[int]:
+        """A sample's first draw."""
+        return [axis + 1 for axis in self.plan.mirror_axes if rng.random() < 0.5]
+
     def _draw(self, source: Sequence[int], size: Sequence[int], rng: np.random.Generator) -> Variation:
         """For a sample of (channels, x, y, z)."""
         strength, to_source = self.strength, None
         if strength is None:
             return Variation([], ([], []), None, [])
-        flips = [axis + 1 for axis in self.plan.mirror_axes if rng.random() < 0.5]
+        flips = self._flips(rng)
         swaps = self.swappable, rng.permutation(self.swappable).astype(int).tolist()
         if rng.random() < strength.warp:
             half_extent = self.half_extent * np.divide(size, self.plan.roi_size)

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +87,10 @@ class LoadCase:
             names = data["image"] if isinstance(data["image"], list | tuple) else [data["image"]]
             region = Path(data["mask"]) if self.plan.mask_column and "mask" in data else None
             case = Case(case_id(Path(names[0])), tuple(map(Path, names)), region=region)
-        stored = read_image(case)
+        stored = read_image(replace(case, suv=self.plan.format_version > 1))
         if len(stored.data) != self.plan.in_channels:
             raise MedvitError(
-                f"{case.images[0]} has {len(stored.data)} channel(s), and the model takes {self.plan.in_channels}."
+                f"{case.id} has {len(stored.data)} channel(s), and the model takes {self.plan.in_channels}."
             )
         image = to_ras(stored)
         if self.plan.format_version > 1:
@@ -116,7 +116,7 @@ class LoadCase:
         }
         if case.mask is not None:
             mask = to_ras(read_mask(case, stored, self.label_grid)).data[0][geometry.kept]
-            result["label"] = torch.from_numpy(class_indices(mask, self.plan, case.mask).copy(order="C"))[None]
+            result["label"] = torch.from_numpy(class_indices(mask, self.plan, case.id).copy(order="C"))[None]
         return result
 
 
@@ -130,6 +130,8 @@ class Normalize:
         for channel, voxels in zip(self.plan.channels, data["image"], strict=True):
             if channel.normalization == "ct":
                 voxels.clamp_(*channel.clip or ()).sub_(channel.mean).div_(channel.std)
+            elif channel.normalization == "suv":
+                voxels.clamp_min_(0).log1p_().sub_(channel.mean).div_(channel.std)
             elif channel.normalization == "zscore":
                 # NumPy's sums, unlike torch's, do not depend on the number of threads.
                 values = voxels.numpy()

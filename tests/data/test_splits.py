@@ -8,7 +8,7 @@ from sklearn.model_selection import KFold
 
 from medvit.data.case import Case, Manifest, Split
 from medvit.data.manifests import read_manifest
-from medvit.data.splits import count_folds, make_split, patients_of
+from medvit.data.splits import count_folds, hold_out, make_split, patients_of
 from medvit.errors import MedvitError
 
 
@@ -90,3 +90,15 @@ def test_patients_by_regex():
 def test_impossible_splits_are_refused(columns, fold, regex, message):
     with pytest.raises(MedvitError, match=message):
         make_split(manifest_of(**columns), fold, 5, regex)
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.2, 0.5])
+def test_held_out_patients_are_in_no_fold_and_keep_the_classes_even(fraction):
+    cases = tuple(Case(f"{i:02d}", (), class_name="ab"[i < 40], patient=str(i // 2)) for i in range(80))
+    manifest = hold_out(Manifest(Path("data"), "classification", cases), fraction, None)
+    (test,) = {make_split(manifest, fold, 4).test for fold in (0, 1, "all")}
+    assert (
+        len(test) == 80 * fraction == 2 * len({int(name) // 2 for name in test}) == 2 * sum(int(n) < 40 for n in test)
+    )
+    with pytest.raises(MedvitError, match="test cases of its own"):
+        hold_out(manifest, fraction, None)

@@ -7,6 +7,8 @@ dataset_dir: null  # a data set folder or its manifest; never written to
 output_dir: null  # the run folder; give the same one again to resume
 cache_dir: auto  # preprocessed volumes; auto is medvit/ in the user's cache folder
 label_column: label  # the table's column to learn, or a list of them
+image_files: auto  # for each channel, a name or pattern in a case's folder, or a DICOM modality or description
+test_fraction: 0.0  # the share of patients to hold out, and to score once at the end
 fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
@@ -17,7 +19,7 @@ mask_column: null  # a column of masks, to whose region each scan is cropped
 # --- Plan ---
 roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where the scans are smaller
 spacing: auto  # in mm; auto is the finest at which whole scans fit
-normalization: auto  # zscore, ct or none, or a list with one for each channel
+normalization: auto  # zscore, ct, suv or none, or a list with one for each channel
 mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could make labels wrong
 window_size: auto  # learn from parts of this size, and weigh their answers; false for whole scans
 plan_file: null  # an edited plan.json, used in place of planning

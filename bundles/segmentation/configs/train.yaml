@@ -7,18 +7,24 @@ dataset_dir: null  # a data set folder or its manifest; never written to
 output_dir: null  # the run folder; give the same one again to resume
 cache_dir: auto  # preprocessed volumes; auto is medvit/ in the user's cache folder
 label_column: label  # the table's column to learn
+image_files: auto  # for each channel, a name or pattern in a case's folder, or a DICOM modality or description
+label_files: auto  # names or patterns of a case's mask, or of a file for each structure; auto is what the folders make clear
+structures: auto  # the names to use, or {name: [other spellings]}; auto is all
+missing_structures: auto  # one without a mask is unlabelled or absent; auto stops and asks
+test_fraction: 0.0  # the share of patients to hold out, and to score once at the end
 fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
 allow_duplicates: false  # only warn of identical images on both sides of a split
 label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
+overlapping_structures: auto  # whole keeps each entire, and smaller lets that one win; auto is whole from 10% shared
 ignore_label: null  # a mask value that is neither learnt nor scored
 regions: {}  # overlapping structures, outermost first, such as {tumour: [1, 2], core: [2]}
 
 # --- Plan ---
 roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where the scans are smaller
 spacing: auto  # in mm; auto is the training median, or coarser if max_minutes is too short for that
-normalization: auto  # zscore, ct or none, or a list with one for each channel
+normalization: auto  # zscore, ct, suv or none, or a list with one for each channel
 mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could make labels wrong
 crop: auto  # keep only the box around the body; auto does where scans hold much air and no label lies in it
 plan_file: null  # an edited plan.json, used in place of planning

@@ -10,6 +10,7 @@ from medvit.engines.step import Loss
 from medvit.networks.segmenter import has_wide_head
 
 SMOOTH = 1e-5
+NEVER = -60.0  # a logit; any lower, and its probability would be a slow denormal number
 MAX_DENSE_CLASSES = 8
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**26}  # a CPU's chunk stays in its cache
 BALANCE_VOXELS = 20  # added to a class's size, so that a sliver at a patch's edge weighs little
@@ -35,6 +36,7 @@ class SegmentationLoss(Loss):
         self.ignores = plan.ignore_label is not None
         self.in_chunks = not self.regions and plan.num_classes > MAX_DENSE_CLASSES
         self.compiles = not self.in_chunks
+        self.unknown: Tensor | None = None
         self.membership: Tensor
         self.fade: Tensor  # a tensor, since a compiled graph would take a number for a constant
         self.register_buffer("fade", torch.tensor(float(balance)), persistent=False)
@@ -42,6 +44,9 @@ class SegmentationLoss(Loss):
 
     def follow(self, progress: float) -> None:
         self.fade.fill_(self.balance * (1 - progress))
+
+    def leave_out(self, unknown: Tensor) -> None:
+        self.unknown = unknown
 
     def head_of(self, network: nn.Module) -> nn.Linear | None:
         own = type(self) is SegmentationLoss  # a subclass may expect logits
@@ -67,6 +72,10 @@ class SegmentationLoss(Loss):
         logits, labels = logits.flatten(2).contiguous(), labels.flatten(2)
         known, surprise = labels.clamp_min(0), None
         truth = self.membership[:, known[:, 0]].transpose(0, 1)
+        if self.unknown is not None and self.regions:
+            logits, truth = logits.masked_fill(self.unknown[..., None], NEVER), truth * ~self.unknown[..., None]
+        elif self.unknown is not None:
+            logits = _as_background(logits, self.unknown, 1)
         if self.regions:
             predicted = logits.sigmoid()
             entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(1, keepdim=True)
@@ -86,16 +95,25 @@ class SegmentationLoss(Loss):
         voxels = CHUNK_LOGITS.get(x.device.type, CHUNK_LOGITS["cuda"]) // (len(x) * classes) + 1
         chunks = zip(x.movedim(1, -1).flatten(1, -2).split(voxels, 1), labels.flatten(1).split(voxels, 1), strict=True)
         sums = [
-            checkpoint(_chunk_sums, *chunk, head, use_reentrant=False, preserve_rng_state=False) for chunk in chunks
+            checkpoint(_chunk_sums, *chunk, head, self.unknown, use_reentrant=False, preserve_rng_state=False)
+            for chunk in chunks
         ]
         overlap, predicted, true, surprise = torch.stack(sums).sum(0)
         entropy = surprise.sum(1) / true.sum(1).clamp_min(1)
         return entropy, overlap[:, 1:], predicted[:, 1:], true[:, 1:], surprise[:, 1:]
 
 
-def _chunk_sums(x: Tensor, labels: Tensor, head: nn.Linear | None) -> Tensor:
+def _as_background(logits: Tensor, unknown: Tensor, axis: int) -> Tensor:
+    """Logits in which each unknown structure's probability is added to the background's, where it may be hiding."""
+    pooled = F.pad(unknown, (1, 0), value=True).unsqueeze(3 - axis)
+    background = logits.masked_fill(~pooled, NEVER).logsumexp(axis, keepdim=True)
+    return torch.cat([background, logits.masked_fill(pooled, NEVER).narrow(axis, 1, unknown.shape[1])], axis)
+
+
+def _chunk_sums(x: Tensor, labels: Tensor, head: nn.Linear | None, unknown: Tensor | None) -> Tensor:
     """From (batch, voxels, channels) to (4, batch, classes)."""
     logits = x.float() if head is None else F.linear(x.float(), head.weight, head.bias)
+    logits = logits if unknown is None else _as_background(logits, unknown, 2)
     log_probabilities, known, valid = logits.log_softmax(2), labels.clamp_min(0), (labels >= 0).float()
     own = log_probabilities.gather(2, known[..., None])[..., 0]
     predicted = (valid[:, None] @ log_probabilities.exp())[:, 0]

@@ -11,7 +11,7 @@ from medvit.data.masks import read_mask
 from medvit.data.parallel import map_cases
 from medvit.data.scans import read_image
 from medvit.io.volumes import read_file, write_volume
-from medvit.metrics.segmentation import ScoreTable, score_case, summarize
+from medvit.metrics.segmentation import ScoreTable, score_case, summarize, unscored
 from medvit.tasks.segmentation.postprocess import describe_removed, keep_largest
 from medvit.tasks.task import Results, Rows, Summary
 
@@ -46,10 +46,11 @@ def _score_case(results: Results, tolerance_mm: float, filters: bool, case: Case
 
     def score(mask: np.ndarray) -> Rows:
         rules = plan.structures, plan.ignore_label, tolerance_mm, truth.voxel_mm3
-        return score_case(case.id, mask, truth.data[0], truth.spacing, *rules)
+        rows = zip(score_case(case.id, mask, truth.data[0], truth.spacing, *rules), unknown, strict=True)
+        return [unscored(row) if lacking else row for row, lacking in rows]
 
     plan, truth = results.plan, read_mask(case, read_image(case), results.label_grid)
-    predicted = read_file(mask_path(results, case)).data[0]
+    predicted, unknown = read_file(mask_path(results, case)).data[0], plan.unknown_structures(case.unknown)
     rows, filtered = score(predicted), keep_largest(predicted, plan.label_values[1:]) if filters else predicted
     return rows, rows if np.array_equal(filtered, predicted) else score(filtered)
 

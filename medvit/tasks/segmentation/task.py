@@ -1,6 +1,7 @@
 """The segmentation task."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from medvit.data.mask_checks import (
 from medvit.data.patch_planning import plan_segmentation
 from medvit.data.plan import Plan
 from medvit.data.planner import Wishes, assemble_plan
+from medvit.data.segments import UNLABELLED
 from medvit.data.survey import Facts
 from medvit.errors import MedvitError, check_choice
 from medvit.metrics import segmentation
@@ -45,6 +47,14 @@ from medvit.tasks.options import (
     one_of,
 )
 from medvit.tasks.patches import PatchTask, focus_around
+from medvit.tasks.segmentation.labels import (
+    MIN_OVERLAP,
+    keep_overlaps,
+    known_structures,
+    name_after_file,
+    unknown_values,
+    with_blends_of,
+)
 from medvit.tasks.segmentation.measures import seen_volumes
 from medvit.tasks.segmentation.report import report_content
 from medvit.tasks.segmentation.scores import MIN_DICE, mask_path, score_masks
@@ -63,6 +73,7 @@ class SegmentationOptions(Options, frozen=True):
     ignore_label: Annotated[Annotated[int, NUMBER] | None, OR_NULL] = None
     regions: dict[Text, Annotated[list[int], BeforeValidator(as_list)]] | None = None
     crop: Annotated[bool, OR_AUTO] = False
+    overlapping_structures: Annotated[str, one_of(AUTO, "whole", "smaller")] = AUTO
     foreground_share: Annotated[NonNegative, Field(le=1)] | None = None
     overlap: Share | None = None
     surface_tolerance_mm: Positive | None = None
@@ -103,13 +114,28 @@ class Segmentation(PatchTask[SegmentationOptions]):
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
         if len(columns.labels) > 1:
             raise MedvitError("label_column is a list, and segmentation takes one column of masks. Give one.")
-        manifest = read_manifest(source, MASKS, (plan and plan.named_values) or None, columns)
+        manifest = read_manifest(source, MASKS, (plan and known_structures(plan)) or None, columns)
+        manifest = with_blends_of(manifest, plan) if plan else manifest
         if self.options.ignore_label is not None:
             manifest = replace(manifest, ignore_label=self.options.ignore_label)
         if self.options.regions:
             regions = {name: tuple(values) for name, values in self.options.regions.items()}
             manifest = replace(manifest, regions=regions, region_values=())
         return manifest
+
+    def revise(self, manifest: Manifest, facts: Mapping[str, Facts], columns: Columns, plan: Plan | None) -> Manifest:
+        choice = self.options.overlapping_structures
+        if plan is None:
+            manifest = name_after_file(manifest, facts)
+            if not manifest.regions and choice != "smaller":
+                manifest = keep_overlaps(manifest, facts, 0 if choice == "whole" else MIN_OVERLAP)
+        return unknown_values(manifest, facts, plan) if columns.missing == UNLABELLED else manifest
+
+    def strata(self, cases: Sequence[Case], most: int) -> list[str]:
+        """A structure that few cases have must be on both sides of a split."""
+        lacking = Counter(value for case in cases for value in case.unknown)
+        rarest = min(lacking, key=lambda value: (-lacking[value], value), default=None)
+        return ["" if rarest is None else str(rarest in case.unknown) for case in cases]
 
     def check(self, manifest: Manifest, facts: Mapping[str, Facts], plan: Plan | None) -> tuple[list[str], list[str]]:
         return ([], []) if plan else (undeclared_labels(manifest, facts), unmixed_labels(manifest, facts))
