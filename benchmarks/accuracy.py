@@ -50,6 +50,7 @@ CONTENDERS = {
 }
 
 
+PET_CT = "--image_files CT.nii.gz,PET.nii.gz --label_files tumour.nii.gz"
 AGE = "--task regression --label_column age --max_minutes 5"
 AGE_MODELS = {"defaults": "", "vit": " --model vit_tiny", "cnn": " benchmarks/small_cnn.yaml"}
 
@@ -78,6 +79,10 @@ def trials() -> Iterator[Trial]:
     for seed, (name, arguments) in itertools.product(SEEDS, CONTENDERS.items()):
         yield Trial(f"peers/{name}/{seed}", OPENKBP, f"{arguments} {PEER_BUDGET} --seed {seed}")
     yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")
+    for fold in range(5):
+        yield Trial(f"sarcoma/{fold}", "sarcoma", f"{PET_CT} --max_minutes 5 --fold {fold}")
+    for meaning in ("unlabelled", "absent"):
+        yield Trial(f"partial/{meaning}", "openkbp_partial", f"--missing_structures {meaning} --max_minutes 2")
     yield Trial("ixi/defaults", IXI, "--max_minutes 0.4", "cv")
     yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
     for (name, model), fold in itertools.product(AGE_MODELS.items(), range(5)):

@@ -17,6 +17,7 @@ from medvit.tasks.segmentation.loss import SegmentationLoss
 from medvit.tasks.segmentation.task import Segmentation
 from medvit.transforms.augment import Augment
 from tests import synthetic
+from tests.plans import plan_with
 
 
 def structure_files(root, spans):
