@@ -20,6 +20,7 @@ def main() -> None:
         ["prediction"],
         ["classes"],
         ["scale"],
+        ["indexing"],
     ]
     if args.data is not None:
         commands.append(["accuracy", str(args.data)])

@@ -117,6 +117,21 @@ def _classes() -> Rows:
             yield _device(report), job, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}", *peaks
 
 
+def _partial() -> Rows:
+    found = [trial for _, trial in trials("partial/")]
+    yield "`medvit`", "Device", "Mean Dice", *(found[0]["classes"] if found else ())
+    for trial in found:
+        yield _command(trial), _device(trial), *(f"{x:.2f}" for x in (trial["score"], *trial["classes"].values()))
+
+
+def _indexing() -> Rows:
+    yield "Device", "Files", "Seconds", "ms a file", "Share of the bytes read"
+    for report in results("indexing"):
+        for size in report["sizes"]:
+            each = f"{1e3 * size['median_s'] / size['files']:.2f}"
+            yield _device(report), f"{size['files']:,}", f"{size['median_s']:.1f}", each, f"{size['share_read']:.0%}"
+
+
 def _contenders() -> Rows:
     yield "Device", "Benchmark", "Contender", "Seconds (range)", "Time over ours"
     for name in ("pipeline", "prediction"):
@@ -143,6 +158,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "peers": lambda: _seeds("peers/"),
     "tuning": lambda: _seeds("tuning/"),
     "age": _age,
+    "sarcoma": lambda: _scores("sarcoma/"),
+    "partial": _partial,
+    "indexing": _indexing,
     "step": _step,
     "classes": _classes,
     "contenders": _contenders,

@@ -43,13 +43,13 @@ def odd_cases(
     unknown = {case.id: case.unknown for case in listed}
     found = [*_geometry(cases), *_intensities(cases, plan), *_labels(cases, names, [unknown.get(i, ()) for i in ids])]
     named = [f"{ids[index]}: {sentence}" for index, sentence in sorted(found, key=lambda pair: pair[0])]
-    return [*named, *_partly_contoured(facts, names)]
+    return [*named, *_partly_contoured(facts, names, {value for values in unknown.values() for value in values})]
 
 
-def _partly_contoured(facts: Mapping[str, Facts], names: Mapping[int, str]) -> Iterator[str]:
+def _partly_contoured(facts: Mapping[str, Facts], names: Mapping[int, str], explained: set[int]) -> Iterator[str]:
     """An organ, which has one part and a steady size, that too many masks lack for each to count as odd."""
-    values = sorted({value for case in facts.values() for value in case.parts})
-    for value in values if len(values) > 1 and len(facts) >= 5 * MIN_CASES else ():
+    values = {value for case in facts.values() for value in case.parts}
+    for value in sorted(values - explained) if len(values) > 1 and len(facts) >= 5 * MIN_CASES else ():
         having = [case for case in facts.values() if value in case.parts]
         small, large = np.percentile([case.voxels[value] * np.prod(case.spacing) for case in having], [25, 75])
         is_organ = large < 2 * small and np.median([case.parts[value] for case in having]) == 1

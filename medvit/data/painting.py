@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from medvit.data.body import Box
+from medvit.errors import abridge
 
 Members = tuple[int, ...]
 
@@ -23,7 +24,7 @@ class Piece:
 def paint(
     pieces: Sequence[Piece], shape: Sequence[int], blends: Mapping[Members, int]
 ) -> tuple[np.ndarray, dict[Members, int], list[str]]:
-    """The mask, how many voxels are in just each set of structures, and a sentence for each overlap that is lost.
+    """The mask, how many voxels are in just each set of structures, and a warning if overlaps are lost.
 
     A voxel in several gets the smallest one's value, or that of the largest set in `blends` that fits and has it.
     """
@@ -54,7 +55,6 @@ def paint(
             lost[members[-1], other] = lost.get((members[-1], other), 0) + counts[members]
     for plane in numbers.T:
         plane[...] = np.take(values, plane)
-    losses = [
-        f"{names[a]} overlaps {names[b]} in {n:,} voxels, and takes them as the smaller." for (a, b), n in lost.items()
-    ]
+    pairs = abridge([f"{names[a]} overlaps {names[b]} in {count:,}" for (a, b), count in lost.items()])
+    losses = [f"{pairs} voxel(s). The smaller structure takes them."] if lost else []
     return numbers, {tuple(sorted(members)): count for members, count in counts.items() if members and count}, losses

@@ -75,8 +75,8 @@ class Tree:
             columns = find_patterns(self.root, self.folders, columns, sure=False) or columns
             if len(columns.image_files) > 1 or len(columns.image_files) not in (0, channels):
                 raise AmbiguousLayout(
-                    f"The folders in {self.root} hold {abridge(columns.image_files, 12)}, and the model takes {channels} "
-                    "channel(s). Set image_files to the one for each, in the order of training."
+                    f"The folders in {self.root} hold {abridge(columns.image_files, 12)}, and the model takes "
+                    f"{channels} channel(s). Set image_files to the one for each, in the order of training."
                 )
         if columns.image_files and (found := self._in_folders(columns)):
             return found
