@@ -11,6 +11,7 @@ from torch import nn
 from medvit.errors import MedvitError, check_choice
 from medvit.networks.backbone import BACKBONES, Backbone
 from medvit.networks.classifier import Classifier
+from medvit.networks.detector import Detector
 from medvit.networks.grids import Size, per_axis
 from medvit.networks.presets import PRESETS, TASKS, USUAL_MODEL, Preset
 from medvit.networks.regressor import Regressor
@@ -21,8 +22,9 @@ HEADS: dict[str, Callable[..., nn.Module]] = {
     "segmentation": Segmenter,
     "classification": Classifier,
     "regression": Regressor,
+    "detection": Detector,
 }
-SAME_PRESETS = {"regression": "classification"}
+SAME_PRESETS = {"regression": "classification", "detection": "segmentation"}
 MAX_HALVINGS = 6
 
 

@@ -14,7 +14,7 @@ from medvit.transforms.variation import Tone, Variation, gaussian_noise
 def vary_batch(sources: Sequence[Tensor], size: Sequence[int], variations: Sequence[Variation]) -> list[Tensor]:
     """`sources` holds the images, (batch, channels, x, y, z), and perhaps their masks."""
     images, *masks = sources
-    matrices = np.array([_matrix(variation, images.shape[2:], size) for variation in variations])
+    matrices = np.array([source_matrix(variation, images.shape[2:], size) for variation in variations])
     # grid_sample lists coordinates from the last axis to the first.
     theta = _upload(matrices[:, ::-1][:, :, [2, 1, 0, 3]], images)
     z, y, x = (torch.linspace(1 / n - 1, 1 - 1 / n, n, device=images.device)[:, None] for n in size[::-1])
@@ -29,7 +29,7 @@ def _upload(values: Any, like: Tensor) -> Tensor:
     return torch.from_numpy(np.array(values, np.float32, order="C")).to(like.device, non_blocking=True)
 
 
-def _matrix(variation: Variation, source: Sequence[int], size: Sequence[int]) -> np.ndarray:
+def source_matrix(variation: Variation, source: Sequence[int], size: Sequence[int]) -> np.ndarray:
     """Also for a sample that is only trimmed, flipped or transposed."""
     matrix = variation.to_source
     if matrix is None:

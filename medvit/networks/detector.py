@@ -1,0 +1,23 @@
+"""A backbone with a head of centre heatmaps, which needs no anchors."""
+
+from torch import nn
+
+from medvit.networks.backbone import Backbone
+from medvit.networks.segmenter import Segmenter
+
+
+class Detector(Segmenter):
+    """(batch, channels, *size) to maps, (batch, outputs, *size): how central each voxel is to an object, and its box.
+
+    It is the segmenter's decoder without the last convolution, its dearest, since a box needs no fine outline. The maps
+    stay on the voxel grid, so a lesion of a few voxels keeps a place of its own, and windows blend as a mask's do.
+    """
+
+    def __init__(
+        self, backbone: Backbone, in_channels: int, num_classes: int, decoder_width: int = 16, norm: str = "batch"
+    ) -> None:
+        super().__init__(backbone, in_channels, num_classes, decoder_width, norm)
+        self.decoder[-1].conv = nn.ReLU()
+        # Outputs of 0 mean nothing here, and a box of the usual size.
+        nn.init.normal_(self.head.weight, std=0.02)
+        nn.init.zeros_(self.head.bias)

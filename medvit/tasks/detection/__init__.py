@@ -1,0 +1,5 @@
+"""A box for each object."""
+
+from medvit.tasks.detection.task import Detection
+
+__all__ = ["Detection"]

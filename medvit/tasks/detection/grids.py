@@ -1,0 +1,65 @@
+"""Boxes between world space and the network's grid.
+
+A centre is carried exactly. A box's sides run along the world's axes, and on the grid along the nearest of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from nibabel import orientations
+from nibabel.affines import apply_affine, from_matvec, voxel_sizes
+
+from medvit.data.plan import Plan
+from medvit.io.boxes import Box
+from medvit.tasks.detection.objects import marked_boxes, objects_in
+from medvit.transforms.preprocess import Geometry, Resample
+
+SPOTS_PER_OBJECT, SPOT_SPREAD = 20, 0.35  # of a box's size, either way
+
+
+def kept_affine(geometry: Geometry) -> np.ndarray:
+    """From the voxels of the kept part of a scan, in RAS order, to the world."""
+    steps = orientations.io_orientation(geometry.affine)
+    stored_shape = np.take(geometry.shape, steps[:, 0].astype(int))
+    start = from_matvec(np.eye(3), [span.start for span in geometry.kept])
+    return geometry.affine @ orientations.inv_ornt_aff(steps, stored_shape) @ start
+
+
+def grid_affine(geometry: Geometry, shape: Sequence[int]) -> np.ndarray:
+    """The same from places on a grid of this shape, counted from its corner."""
+    return kept_affine(geometry) @ from_matvec(np.diag(np.divide(geometry.kept_shape, shape)), [-0.5] * 3)
+
+
+def to_grid(boxes: Sequence[Box], affine: np.ndarray, plan: Plan) -> np.ndarray:
+    rows = np.reshape([(plan.classes[1:].index(box.name), *box.centre, *box.size) for box in boxes], (-1, 7))
+    centres = apply_affine(np.linalg.inv(affine), rows[:, 1:4])
+    return np.column_stack([rows[:, 0], centres, rows[:, 4:] / voxel_sizes(affine)])
+
+
+def to_world(rows: np.ndarray, affine: np.ndarray, plan: Plan) -> list[Box]:
+    """A row may end in a score."""
+    centres, sizes = apply_affine(affine, rows[:, 1:4]).tolist(), (rows[:, 4:7] * voxel_sizes(affine)).tolist()
+    return [
+        Box(plan.classes[int(row[0]) + 1], float(row[7]) if len(row) > 7 else 1.0, tuple(centre), tuple(size))
+        for row, centre, size in zip(rows, centres, sizes, strict=True)
+    ]
+
+
+class ResampleWithBoxes(Resample):
+    """Also turns `label` into the case's boxes on the new grid, where none can vanish, with `spots` to sample at."""
+
+    def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
+        mask = data.get("label")
+        data = super().__call__({key: value for key, value in data.items() if key != "label"})
+        if mask is None:
+            return data
+        plan, case, geometry = self.plan, data["case"], data["geometry"]
+        boxes = marked_boxes(case, plan)
+        if case.marks is None:
+            boxes, _ = objects_in(np.asarray(mask[0]), range(1, len(plan.classes)), kept_affine(geometry), plan)
+        rows = to_grid(boxes, grid_affine(geometry, data["image"].shape[1:]), plan)
+        # Each object is visited equally often, whatever its size.
+        spread = np.random.default_rng(0).uniform(-SPOT_SPREAD, SPOT_SPREAD, (SPOTS_PER_OBJECT, len(rows), 3))
+        spots = (rows[:, 1:4] + spread * rows[:, 4:]).reshape(-1, 3)
+        return {**data, "label": rows.astype(np.float32), "spots": spots.astype(np.int32)}

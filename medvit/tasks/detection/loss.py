@@ -1,0 +1,93 @@
+"""The detection loss. Its targets are made from the boxes, on the device."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medvit.data.plan import Plan
+from medvit.engines.step import Loss
+from medvit.tasks.detection.maps import MAPS, scales_of
+
+CORE, MIN_CORE_VOXELS = 0.3, 1.2  # how far a core reaches from the centre, as a share of the box's size
+CORE_AREA = 1.81  # under exp(-x⁴)
+PROBES, PROBE_REACH = 6, 1.2  # along each axis of a core, where its box is learnt
+SLIVER = 10.0  # of a whole core's weight of about 90, so that one which a patch only grazes weighs little
+
+
+class DetectionLoss(Loss):
+    """Quality focal loss (Li et al. 2020) on the cores of the boxes, plus L1 on the boxes that voxels there vote for.
+
+    Each object counts alike, whatever its size. The loss is taken per sample, so that it does not depend on how a batch
+    is divided between ranks or accumulation steps.
+    """
+
+    def __init__(self, plan: Plan, box_weight: float = 1.0, focus: float = 2.0) -> None:
+        super().__init__()
+        self.box_weight, self.focus = box_weight, focus
+        self.means: Tensor
+        self.stds: Tensor
+        self.spacing: Tensor
+        for name, value in zip(
+            ("means", "stds", "spacing"), (*scales_of(plan), torch.tensor(plan.spacing)), strict=True
+        ):
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, outputs: Tensor, boxes: Tensor) -> Tensor:
+        """`outputs` is (batch, 7 × classes, x, y, z) and `boxes` (batch, boxes, 7)."""
+        maps = outputs.movedim(1, -1).unflatten(-1, (-1, MAPS))
+        return (
+            self._core_loss(maps[..., 0].movedim(-1, 1), boxes) + self.box_weight * self._box_loss(maps, boxes)
+        ).mean()
+
+    def _core_loss(self, outputs: Tensor, boxes: Tensor) -> Tensor:
+        centres, reach, device = boxes[..., 1:4], _reach(boxes[..., 4:]), boxes.device
+        x, y, z = (
+            _fade((torch.arange(length, device=device) + 0.5 - centres[..., axis, None]) / reach[..., axis, None])
+            for axis, length in enumerate(outputs.shape[2:])
+        )
+        members = (boxes[..., :1] == torch.arange(outputs.shape[1], device=device)).float()
+        rows, planes = (members[..., None] * x[:, :, None]).flatten(2), (y[..., None] * z[:, :, None]).flatten(2)
+        # A core is a product of three profiles, so one matrix product sums them all, with no volume for each box.
+        target = (rows.mT @ planes).view(outputs.shape).clamp_max(1)
+        own = ((rows / _voxels(reach)[..., None]).mT @ planes).view(outputs.shape)
+        usual = _voxels(_reach(self.means[:, 4:].exp() / self.spacing))[:, None, None, None]
+        logits = torch.addcmul(self.means[:, :1, None, None], outputs.contiguous(), self.stds[:, :1, None, None])
+        entropy = F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+        weights = (own + (1 - target) / usual) * (logits.sigmoid() - target).abs().pow(self.focus)
+        return (entropy * weights).flatten(1).sum(1)
+
+    def _box_loss(self, maps: Tensor, boxes: Tensor) -> Tensor:
+        classes, centres, sizes = boxes[..., 0].long().clamp_min(0), boxes[..., 1:4], boxes[..., 4:]
+        reach, shares = _reach(sizes), (torch.arange(PROBES, device=boxes.device) + 0.5) / PROBES
+        lines = []
+        for axis, length in enumerate(maps.shape[1:4]):
+            low, high = (
+                (centres + side * PROBE_REACH * reach)[..., axis, None].clamp(0, length - 1e-2) for side in (-1, 1)
+            )
+            line = torch.lerp(low, high, shares).floor()
+            lines.append(line.view(*classes.shape, *(PROBES if other == axis else 1 for other in range(3))))
+        probes = torch.stack(torch.broadcast_tensors(*lines), -1).flatten(2, 4)
+        ways = centres[:, :, None] - probes - 0.5
+        weights = _fade(ways / reach[:, :, None]).prod(-1) * (boxes[..., :1] >= 0)
+
+        (x, y, z), (_, _, depth, height, count, _) = probes.long().unbind(-1), maps.shape
+        index = (((x * depth + y) * height + z) * count + classes[..., None]).flatten(1)
+        values = maps.flatten(1, 4).gather(1, index[..., None].expand(-1, -1, MAPS)).view(*weights.shape, MAPS)
+        values = values * self.stds[classes][:, :, None] + self.means[classes][:, :, None]
+        shifts = (values[..., 1:4] / self.spacing - ways) / sizes.clamp_min(2)[:, :, None]
+        stretches = values[..., 4:] - (sizes * self.spacing).log()[:, :, None]
+        errors = (2 * shifts.abs() + stretches.abs()).mean(-1)
+        return ((errors * weights).sum(2) / (weights.sum(2) + SLIVER)).sum(1)
+
+
+def _reach(sizes: Tensor) -> Tensor:
+    return (CORE * sizes).clamp_min(MIN_CORE_VOXELS)
+
+
+def _voxels(reach: Tensor) -> Tensor:
+    return (CORE_AREA * reach).prod(-1)
+
+
+def _fade(distances: Tensor) -> Tensor:
+    """Flat on top, so a score does not fall where the exact centre is in doubt. Cut off, as denormals are slow."""
+    return (-distances.square().clamp_max(4).square()).exp() * (distances.abs() < 2)

@@ -1,0 +1,121 @@
+"""The objects in a case, and which parts of a mask count as one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from scipy import ndimage
+from scipy.sparse.csgraph import connected_components
+
+from medvit.data.case import Case
+from medvit.data.masks import read_mask
+from medvit.data.parts import MIN_PART_VOXELS, label_parts, structures
+from medvit.data.plan import Plan
+from medvit.data.scans import read_image
+from medvit.data.survey import Facts
+from medvit.errors import abridge
+from medvit.io.boxes import Box, box_of_voxels
+
+TINY_VOXELS = 20  # where the usual object is smaller, a single voxel may be one too
+MAX_STRAY_VOXELS, STRAY_GAP = 10, 5  # parts up to that size are stray if the next larger is this many times theirs
+STRAY_SHARE = 0.02  # of an organ
+ORGAN_CASES, ORGAN_SPREAD, ORGAN_WHOLE = 0.7, 2.5, 0.75
+ORDINARY = 1.5  # an organ in pieces, joined, is at most this many times its usual volume and length
+NEAR_VOXELS = 4
+
+
+def truth_of(case: Case, plan: Plan, label_grid: str) -> tuple[list[Box], int]:
+    """Its objects, and how many stray parts were left out."""
+    if case.marks is not None:
+        return marked_boxes(case, plan), 0
+    mask = read_mask(case, read_image(case), label_grid)
+    return objects_in(mask.data[0], plan.label_values[1:], mask.affine, plan)
+
+
+def marked_boxes(case: Case, plan: Plan) -> list[Box]:
+    names = dict(zip(plan.label_values, plan.classes, strict=True))
+    return [Box(names[mark.value], 1.0, mark.centre, mark.size) for mark in case.marks or ()]
+
+
+def objects_in(labels: np.ndarray, values: Sequence[int], affine: np.ndarray, plan: Plan) -> tuple[list[Box], int]:
+    """`values` stand for the plan's classes in `labels`."""
+    boxes, strays = [], 0
+    for value, outer, inside in structures(labels, sorted(values)):
+        index, (parts, sizes) = list(values).index(value), label_parts(inside)
+        kept = np.flatnonzero(sizes >= (plan.min_object_voxels[index] if plan.min_object_voxels else MIN_PART_VOXELS))
+        strays, spans = strays + len(sizes) - len(kept), ndimage.find_objects(parts)
+        start = np.array([span.start for span in outer])
+        pieces = [np.argwhere(parts[spans[i]] == i + 1) + start + [span.start for span in spans[i]] for i in kept]
+        if pieces and plan.label_values[index + 1] in plan.single_object:
+            pieces = [np.concatenate(pieces)]
+        boxes += [box_of_voxels(plan.classes[index + 1], 1.0, voxels, affine) for voxels in pieces]
+    return boxes, strays
+
+
+def pieces_of(cases: Sequence[Facts], value: int, least: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each case with pieces of that many voxels: those rows of `Facts.pieces`, and its spacing."""
+    for case in cases:
+        if pieces := [piece for piece in case.pieces.get(value, ()) if piece[0] >= least]:
+            yield np.array(pieces), np.array(case.spacing)
+
+
+def stray_limit(cases: Sequence[Facts], value: int, single: bool) -> int:
+    """The fewest voxels of a part that is no slip of the pen."""
+    found = [pieces[:, 0] for pieces, _ in pieces_of(cases, value, 1)]
+    if not found:
+        return MIN_PART_VOXELS
+    usual = np.median([sizes[0] for sizes in found])
+    if usual < TINY_VOXELS:
+        return 1
+    sizes = np.unique(np.concatenate(found))
+    below_a_gap = sizes[:-1][(sizes[:-1] <= MAX_STRAY_VOXELS) & (sizes[1:] >= STRAY_GAP * sizes[:-1])]
+    return int(max(MIN_PART_VOXELS, below_a_gap.max(initial=0) + 1, STRAY_SHARE * usual * single))
+
+
+def is_organ(cases: Sequence[Facts], value: int) -> bool:
+    """Whether most scans hold it, at a steady size and in one place, and its pieces add up to that size elsewhere."""
+    found = list(pieces_of(cases, value, stray_limit(cases, value, single=True)))
+    if len(found) < max(ORGAN_CASES * len(cases), 3):
+        return False
+    volumes = np.array([pieces[:, 0].sum() * spacing.prod() for pieces, spacing in found])
+    lengths = np.array([np.linalg.norm(extent_of(pieces) * spacing) for pieces, spacing in found])
+    whole = np.array([_lie_together(pieces) for pieces, _ in found])
+    small, large = np.percentile(volumes, [25, 75])
+    if large > ORGAN_SPREAD * small or whole.mean() < ORGAN_WHOLE:
+        return False
+    return bool(whole.all()) or all(np.median(x[~whole]) < ORDINARY * np.median(x[whole]) for x in (volumes, lengths))
+
+
+def extent_of(pieces: np.ndarray) -> np.ndarray:
+    return pieces[:, 4:].max(0) - pieces[:, 1:4].min(0)
+
+
+def _lie_together(pieces: np.ndarray) -> bool:
+    gaps = (pieces[:, None, 1:4] - pieces[:, 4:]).max(2)
+    return bool(connected_components(np.maximum(gaps, gaps.T) <= NEAR_VOXELS)[0] == 1)
+
+
+def describe_rules(plan: Plan) -> list[str]:
+    single = [name for value, name in zip(plan.label_values, plan.classes, strict=True) if value in plan.single_object]
+    several = [name for name in plan.classes[1:] if name not in single]
+    kinds = [f"All parts of {abridge(single, 12)} are one object in a scan."] * bool(single)
+    kinds += [f"Each connected part of {abridge(several, 12)} is an object."] * bool(several)
+    return [
+        f"single_object: {plan.single_object}. {' '.join(kinds)}",
+        f"min_object_voxels: {plan.min_object_voxels}, class by class. A smaller part of a mask is no object.",
+    ]
+
+
+def changed_parts(plan: Plan, facts: Mapping[str, Facts]) -> Iterator[str]:
+    """A warning for each class of which the rules drop parts, or join parts that lie apart."""
+    for value, name, least in zip(plan.label_values[1:], plan.classes[1:], plan.min_object_voxels, strict=False):
+        strays = {key: n for key, case in facts.items() if (n := sum(p[0] < least for p in case.pieces.get(value, ())))}
+        if strays:
+            yield (
+                f"{sum(strays.values())} part(s) of {name} have fewer than {least} voxels, and are left out as stray "
+                f"({abridge(list(strays))}). If they are objects, lower min_object_voxels."
+            )
+        apart = [
+            key for key in facts for pieces, _ in pieces_of([facts[key]], value, least) if not _lie_together(pieces)
+        ]
+        if apart and value in plan.single_object:
+            yield f"{name} lies in pieces in {abridge(apart)} and gets one box. To part them, set single_object."

@@ -1,0 +1,180 @@
+"""The detection task."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import AfterValidator, BeforeValidator, Field
+from torch import Tensor
+
+from medvit.data.case import MASKS, Case, Columns, Manifest, Split
+from medvit.data.manifests import read_manifest
+from medvit.data.mask_checks import other_names, outside_the_body, undeclared_labels, unmixed_labels
+from medvit.data.parallel import map_cases
+from medvit.data.plan import Plan
+from medvit.data.planner import Wishes, assemble_plan
+from medvit.data.survey import Facts
+from medvit.errors import MedvitError
+from medvit.io.boxes import read_detections, write_detections
+from medvit.io.paths import existing
+from medvit.metrics import detection
+from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
+from medvit.metrics.headlines import Headline
+from medvit.reports.markdown import escape
+from medvit.tasks.detection.maps import MAPS
+from medvit.tasks.detection.objects import changed_parts, describe_rules, truth_of
+from medvit.tasks.detection.planning import plan_detection
+from medvit.tasks.detection.prediction import TABLE
+from medvit.tasks.detection.report import box_view, report_content
+from medvit.tasks.detection.table import FRAMES, MAX_OBJECTS, find_table, read_box_table
+from medvit.tasks.detection.validation import CURVES
+from medvit.tasks.options import (
+    AUTO,
+    NUMBER,
+    OR_AUTO,
+    OR_NULL,
+    Count,
+    NonNegative,
+    Options,
+    Positive,
+    Share,
+    as_list,
+    as_word,
+    one_of,
+)
+from medvit.tasks.patches import PatchTask, focus_around
+from medvit.tasks.task import Focus, Results, Rows, Sampling, Summary, register_task
+
+MIN_AP, FEWEST_CASES = 0.1, 5
+
+
+def _values(value: Any) -> Any:
+    return as_list(False if as_word(value) == "false" else value)
+
+
+class DetectionOptions(Options, frozen=True):
+    box_frame: Annotated[Annotated[str, one_of(*FRAMES)] | None, OR_NULL] = None
+    single_object: Annotated[
+        list[Annotated[int, NUMBER]], BeforeValidator(_values), AfterValidator(lambda v: sorted(set(v))), OR_AUTO
+    ] = AUTO  # type: ignore[assignment]
+    min_object_voxels: Annotated[list[Count], BeforeValidator(as_list), OR_AUTO] = AUTO  # type: ignore[assignment]
+    crop: Annotated[bool, OR_AUTO] = False
+    foreground_share: Annotated[NonNegative, Field(le=1)] | None = None
+    overlap: Share | None = None
+    min_score: Annotated[Positive, Field(lt=1)] | None = None
+    merge_iou: Annotated[Positive, Field(lt=1)] | None = None
+
+
+@register_task
+class Detection(PatchTask[DetectionOptions]):
+    name = head = "detection"
+    headline = Headline("map", "mAP at IoU 0.1", detection.headline, "truth_")
+    options_type = DetectionOptions
+    curves, output_format = CURVES, ("image", "n/a")
+
+    def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
+        if len(columns.labels) > 1:
+            raise MedvitError("label_column is a list, and detection takes one column of classes or masks. Give one.")
+        if table := find_table(existing(source)):
+            return read_box_table(table, columns, self.options.box_frame, plan)
+        manifest = read_manifest(source, MASKS, (plan and plan.named_values) or None, replace(columns, task=self.name))
+        odd = ["Its regions are not used: each mask value is a class of objects."] * bool(manifest.regions)
+        if manifest.ignore_label is not None:
+            odd.append(f"Detection teaches and scores its ignored value, {manifest.ignore_label}, as background.")
+        if self.options.box_frame:
+            odd.append("Its labels are masks, so box_frame is not used.")
+        return replace(manifest, warnings=(*manifest.warnings, *(f"{manifest.source}: {line}" for line in odd)))
+
+    def check(self, manifest: Manifest, facts: Mapping[str, Facts], plan: Plan | None) -> tuple[list[str], list[str]]:
+        if any(case.marks is not None for case in manifest.cases):
+            given = [
+                key for key in ("single_object", "min_object_voxels") if getattr(self.options, key) not in (AUTO, [])
+            ]
+            return [f"{key} is for masks, and each box of a table is an object. Leave it out." for key in given], []
+        crowded = [
+            f"{name}: its mask has {count:,} parts; the limit is {MAX_OBJECTS:,}. Clean it, or use segmentation."
+            for name, case in facts.items()
+            if (count := sum(case.parts.values())) > MAX_OBJECTS
+        ]
+        return (
+            (crowded, []) if plan else (crowded + undeclared_labels(manifest, facts), unmixed_labels(manifest, facts))
+        )
+
+    def describe_labels(self, manifest: Manifest, facts: Sequence[Facts]) -> Iterator[str]:
+        marks = [Counter(mark.value for mark in case.marks) for case in manifest.cases if case.marks is not None]
+        held: Sequence[Mapping[int, int]] = marks or [case.parts for case in facts]
+        yield f"Classes; {sum(not counts for counts in held)} scan(s) hold nothing"
+        for value in sorted({value for counts in held for value in counts}):
+            own, name = [counts[value] for counts in held if value in counts], manifest.label_names.get(value, "")
+            kind = "boxes" if marks else "parts"
+            yield f"  {f'{value} {name}'.strip()}: {sum(own)} {kind} in {len(own)} scans, at most {max(own)} in one"
+
+    def plan(self, manifest: Manifest, split: Split, facts: Mapping[str, Facts], wishes: Wishes) -> Plan:
+        given: Any = self.options.crop, self.options.single_object, self.options.min_object_voxels
+        own = plan_detection(manifest, split, facts, wishes, *(None if each == AUTO else each for each in given))
+        return assemble_plan(manifest, [facts[name] for name in split.train], wishes, task=self.name, **own)
+
+    def planned(self, plan: Plan) -> dict[str, Any]:
+        return {"crop": plan.crop, "single_object": plan.single_object, "min_object_voxels": plan.min_object_voxels}
+
+    def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
+        return [*changed_parts(plan, facts), *(outside_the_body(facts) if plan.crop else [])]
+
+    def sampling(self, plan: Plan, cases: int, multiple: Sequence[int] | None) -> Sampling:
+        return Sampling(plan.roi_size, reasons=describe_rules(plan) if plan.min_object_voxels else [])
+
+    def scans_among(self, listed: list[Case]) -> list[Case]:
+        """A table of boxes lists a scan once for each."""
+        return sorted({(case.images, case.row): case for case in reversed(listed)}.values(), key=lambda case: case.id)
+
+    def label_notes(self, manifest: Manifest, plan: Plan) -> list[str]:
+        return other_names(manifest, plan)
+
+    def score(self, results: Results) -> tuple[Rows, Summary]:
+        plan, found = results.plan, read_detections(results.folder / "predictions" / TABLE)
+        truths = map_cases(partial(truth_of, plan=plan, label_grid=results.label_grid), results.cases, "Scoring")
+        rows = [
+            row
+            for case, (truth, _) in zip(results.cases, truths, strict=True)
+            for row in detection.score_case(case.id, found.get(case.id, []), truth, plan.classes[1:])
+        ]
+        summary = detection.summarize(rows := results.with_columns(rows))
+        if strays := sum(count for _, count in truths):
+            summary["notes"].append(f"{strays} stray part(s) of these masks, below min_object_voxels, are not scored.")
+        unlearnt = [name for name, its in summary["classes"].items() if its["objects"] and its["ap"] < MIN_AP]
+        return rows, {**summary, "unlearnt_classes": unlearnt}
+
+    def cautions(self, summary: Mapping[str, Any], training: Mapping[str, Any] | None) -> list[str]:
+        remedy = ", and check on the contact sheet of medvit inspect that the boxes lie on their objects"
+        unlearnt = unlearnt_warnings(summary["unlearnt_classes"], f"AP below {MIN_AP}", training, remedy)
+        counts = {name: scores["scored_cases"] for name, scores in summary["classes"].items()}
+        return unlearnt + scarce_warnings(counts, FEWEST_CASES)
+
+    def pool(self, folds: Sequence[Path], target: Path) -> None:
+        super().pool(folds, target)
+        found = {case: boxes for fold in folds for case, boxes in read_detections(fold / TABLE).items()}
+        write_detections(target / TABLE, dict(sorted(found.items())))
+
+    view, report = staticmethod(box_view), staticmethod(report_content)
+
+    def describe_output(self, plan: Plan) -> str:
+        return f"Boxes with scores, in RAS millimetres: {', '.join(map(escape, plan.classes[1:]))}"
+
+    def describe_logits(self, plan: Plan) -> str:
+        return (
+            "Multiply each channel by its `std` in the plan's `targets`, and add its `mean`. A class then has seven: "
+            "the logit that a voxel is in the core of a box, the way from it to the box's centre in mm, and the "
+            "logarithm of the box's size in mm."
+        )
+
+    def focus(self, plan: Plan, scan: Mapping[str, Any], logits: Iterator[Tensor], output: int | None) -> Focus:
+        """The window around the surest object of the class, by default of any."""
+        cores = torch.cat([slab[::MAPS].float().cpu() for slab in logits], 1)
+        if output is None:
+            output = MAPS * int(cores.flatten(1).amax(1).argmax())
+        core = cores[output // MAPS]
+        return focus_around(torch.stack(torch.unravel_index(core.argmax(), core.shape)).numpy(), output, plan, scan)
