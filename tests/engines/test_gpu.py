@@ -17,6 +17,7 @@ from medvit.engines.runtime import DTYPES
 from medvit.engines.trainer import READ_EVERY, TrainingEvents
 from medvit.engines.weights import snapshot
 from medvit.errors import Interrupted
+from medvit.io.boxes import read_detections
 from medvit.io.tables import read_own_table
 from medvit.io.volumes import read_file
 from medvit.runs.folder import RunFolder
@@ -92,6 +93,20 @@ def test_an_ordinary_step_reads_nothing_back(open_run, tmp_path, resident):
         torch.cuda.set_sync_debug_mode("default")
     assert reads == [READ_EVERY, READ_EVERY + 3]
     assert sum(watched) == READ_EVERY  # the batch in its place, and every ordinary step
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_detectors_step_reads_nothing_back(tiny_data, tmp_path):
+    settings = {"task": "detection", "device": "cuda", "precision": "bf16", "augmentation": "strong"}
+    run = Run(tiny_data["segmentation"], tmp_path / "run", max_epochs=1, iterations_per_epoch=5, **settings)
+    run.at_step(3, lambda: torch.cuda.set_sync_debug_mode("error"))
+    run.at_step(5, lambda: torch.cuda.set_sync_debug_mode("default"))
+    try:
+        run.train()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.trainer.tally.skipped_steps == 0
 
 
 @on_both([*HALF_RECIPES, RECIPES[6]], [RECIPES[i] for i in (0, 1, 14, 15)])
@@ -170,6 +185,7 @@ def test_stitching_falls_back_to_the_cpu(device, capsys, monkeypatch):
 TABLE_TASKS = {
     "regression": {"task": "regression", "label_column": "level", "mask_column": "mask"},
     "multilabel": {"label_column": ["dark", "bright"]},
+    "detection": {"task": "detection", "label_column": "mask"},
 }
 
 
@@ -186,10 +202,15 @@ def test_every_task_trains_resumes_validates_and_predicts(tiny_data, table, tmp_
     assert all(entry["score"] is not None for entry in run.trainer.tally.history)
     if simulation:  # a real GPU's kernels are not deterministic
         assert_identical(saved_weights(folder), Run(data, tmp_path / "whole", **settings).train())
-    results = [medvit.predict(folder, data, tmp_path / name, device=name, precision="fp32") for name in ("cuda", "cpu")]
+    own = {"precision": "fp32", **({"min_score": 1e-4} if kind == "detection" else {})}
+    data = table.parent / "images/case_00.nii.gz" if kind == "detection" else data
+    results = [medvit.predict(folder, data, tmp_path / name, device=name, **own) for name in ("cuda", "cpu")]
     if kind == "segmentation":
         ours, theirs = (np.stack([read_file(path).data for path in sorted(each.glob("*.gz"))]) for each in results)
         assert (ours == theirs).mean() > 0.99
+    elif kind == "detection":
+        ours, theirs = (read_detections(each / "detections.csv")["case_00"][0] for each in results)
+        assert ours.score == pytest.approx(theirs.score, rel=0.05)
     else:
         prefix = RunFolder(folder).task.prefix
         tables = [read_own_table(each / "predictions.csv") for each in results]

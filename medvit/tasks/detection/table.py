@@ -53,7 +53,9 @@ def read_box_table(path: Path, columns: Columns, frame: str | None, plan: Plan |
     rows = read_table(path, required, ("label", "class", "frame", "patient", "fold", "split"))
     check_count(path, len(rows))
     label = "class" if label == "label" and rows and "class" in rows[0] else label
-    boxes, problems = _read_boxes(path, rows, geometry, frame)
+    # A row with no box and no class only lists its scan.
+    drawn = [row for row in rows if any(cell_text(row.get(name)) for name in (*geometry, label))]
+    boxes, problems = _read_boxes(path, drawn, geometry, frame)
     values, names = _classes(path, [row for row in rows if row.line in boxes], label, plan, problems)
     raise_problems(problems, path)
 
@@ -83,8 +85,7 @@ def _geometry_columns(header: Sequence[str]) -> list[list[str]]:
 def _read_boxes(
     path: Path, rows: Sequence[Row], geometry: Sequence[str], frame: str | None
 ) -> tuple[dict[int, tuple[tuple[float, ...], tuple[float, ...]]], list[str]]:
-    """By line, the centre in RAS and the size. A row with none of them only lists its scan."""
-    rows = [row for row in rows if any(cell_text(row[name]) for name in geometry)]
+    """By line, the centre in RAS and the size."""
     if rows and frame is None and "frame" not in rows[0]:
         raise MedvitError(
             f"{path} does not say which way its x and y point. Set box_frame: lps for coordinates from DICOM, ITK or "
@@ -98,7 +99,11 @@ def _read_boxes(
         if bad := [(name, why) for name, why in zip(geometry, cells, strict=True) if isinstance(why, str)]:
             name, why = bad[0]
             why = why.removesuffix(", or leave the cell empty")
-            fault = f"{name}, {row[name][:40]!r}, {why}." if row[name] else f"{name} is empty. Fill it in."
+            fault = (
+                f"{name}, {row[name][:40]!r}, {why}."
+                if row[name]
+                else f"{name} is empty. Give a whole box, or neither box nor class."
+            )
         elif not MIN_MM <= min(values[3:]) <= max(values[3:]) <= MAX_MM:
             fault = f"the box's size is {abridge(values[3:])} mm. Give sizes from {MIN_MM:g} to {MAX_MM:g}."
         elif stated not in FRAMES or frame not in (None, stated):
