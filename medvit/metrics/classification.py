@@ -1,4 +1,4 @@
-"""Classification scores. The prediction is the most probable class: no threshold is ever fitted."""
+"""Classification scores, for which the prediction is the most probable class."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

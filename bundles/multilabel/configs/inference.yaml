@@ -11,6 +11,7 @@ precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, 
 tta: true  # average the final predictions over the plan's mirror_axes
 label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
 mask_column: auto  # the column of masks, if the model looks at a region; auto is as in training
+threshold: null  # for each column, the probability from which the answer is yes; training sets them
 
 # --- The trained model ---
 task: classification
@@ -55,7 +56,10 @@ network:
   device: "@device"
 dataset: {_target_: medvit.engines.predictor.Scans, data: $@job.scans, transform: "@preprocessing"}
 handlers:
-  - {_target_: medvit.tasks.whole_scan.writer.TableWriter, output_dir: "@predictions_dir", plan: "@plan"}
+  - _target_: medvit.tasks.whole_scan.writer.TableWriter
+    output_dir: "@predictions_dir"
+    plan: "@plan"
+    threshold: "@threshold"
 evaluator:
   _target_: medvit.engines.predictor.Predictor
   device: "@device"

@@ -13,17 +13,21 @@ from medvit.data.plan import Plan
 from medvit.data.planner import Wishes
 from medvit.data.splits import by_class
 from medvit.data.survey import Facts
+from medvit.errors import MedvitError
 from medvit.metrics import classification
+from medvit.metrics.calibration import calibration
 from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
 from medvit.metrics.headlines import Headline
+from medvit.metrics.intervals import units_of
 from medvit.tasks.classification.labels import class_order, continuous_labels
 from medvit.tasks.classification.report import report_content
-from medvit.tasks.options import OR_NULL, NonNegative, Options, Share, Text
+from medvit.tasks.options import AUTO, OR_NULL, NonNegative, Share, Text
 from medvit.tasks.task import Results, Rows, Summary, Task, find_task, register_task
 from medvit.tasks.whole_scan.task import WholeScanTask
+from medvit.tasks.whole_scan.thresholds import AT_THRESHOLD, FLATTERED, ThresholdOptions, score_threshold
 
 
-class ClassificationOptions(Options, frozen=True):
+class ClassificationOptions(ThresholdOptions, frozen=True):
     positive_class: Annotated[Text | None, OR_NULL] = None
     balance_classes: bool | None = None
     label_smoothing: Share | None = None
@@ -69,12 +73,31 @@ class Classification(WholeScanTask[ClassificationOptions]):
         return {"positive_class": plan.classes[1] if len(plan.classes) == 2 else None}
 
     def answer_cells(self, plan: Plan, answers: np.ndarray) -> dict[str, Any]:
-        return {"prediction": plan.classes[answers.argmax()], **super().answer_cells(plan, answers)}
+        cells = {"prediction": plan.classes[answers.argmax()], **super().answer_cells(plan, answers)}
+        if (threshold := self.options.threshold) not in (AUTO, None):
+            cells[AT_THRESHOLD] = plan.classes[int(answers[1] >= threshold)]
+        return cells
+
+    def check_prediction(self, plan: Plan) -> None:
+        if self.options.threshold not in (AUTO, None) and len(plan.classes) != 2:
+            raise MedvitError(f"threshold divides two classes, and this model has {len(plan.classes)}. Leave it out.")
+        if isinstance(self.options.threshold, list):
+            raise MedvitError(f"threshold is a list. Give one number, the probability of {plan.classes[1]}.")
+
+    def validation_settings(self) -> dict[str, Any]:
+        return {"threshold": None}
 
     def score(self, results: Results) -> tuple[Rows, Summary]:
         ids, truth = [case.id for case in results.cases], [str(case.class_name) for case in results.cases]
         rows = results.with_columns(classification.case_rows(ids, self.written(results), results.plan.classes, truth))
-        summary = classification.summarize(rows)
+        summary, units = classification.summarize(rows), units_of(rows)
+        indices, probabilities, names = classification.from_rows(rows)
+        summary["calibration"] = calibration(indices, probabilities, units)
+        if len(names) == 2:
+            cut = summary[AT_THRESHOLD] = score_threshold(self.options.threshold, indices, probabilities[:, 1], units)
+            if self.options.threshold == AUTO:
+                results.chosen["threshold"] = cut and cut["threshold"]
+                summary["notes"].append(FLATTERED if cut else "No threshold did better than chance, so none is kept.")
         unlearnt = [name for name, scores in summary["classes"].items() if scores["sensitivity"] == 0]
         return rows, {**summary, "unlearnt_classes": unlearnt}
 

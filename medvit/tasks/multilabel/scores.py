@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from medvit.metrics import classification
+from medvit.metrics.calibration import calibration
 from medvit.metrics.classification import PROBABILITY, WeightedScores
 from medvit.metrics.intervals import Statistic, bootstrap, mean_interval, ratio, spanning, units_of
 from medvit.tasks.task import Summary
 from medvit.tasks.whole_scan.columns import read_columns
+from medvit.tasks.whole_scan.thresholds import AT_THRESHOLD, score_threshold
 
 ANSWERS = ("no", "yes")
 OVERALL = ("auc", "balanced_accuracy", "sensitivity", "specificity", "f1")
@@ -38,9 +40,11 @@ def auc_statistic(rows: Sequence[Mapping[str, Any]]) -> tuple[Statistic, list[Ha
     return mean_auc(*read_columns(rows, PROBABILITY)[1:]), units_of(rows)
 
 
-def summarize_columns(rows: Sequence[Mapping[str, Any]]) -> Summary:
+def summarize_columns(rows: Sequence[Mapping[str, Any]], thresholds: Sequence[Any] = ()) -> Summary:
+    """`thresholds` has each column's: a number, `auto` or None."""
     names, truth, probabilities = read_columns(rows, PROBABILITY)
-    columns = {name: _column(rows, *pair) for name, *pair in zip(names, truth.T, probabilities.T, strict=True)}
+    each = zip(names, truth.T, probabilities.T, thresholds or [None] * len(names), strict=True)
+    columns = {name: _column(rows, *its) for name, *its in each}
     scored = [scores for scores in columns.values() if scores["auc"] is not None]
     summary: Summary = {key: fmean(scores[key] for scores in scored) if scored else None for key in OVERALL}
     summary["auc_interval"] = None
@@ -56,7 +60,7 @@ def summarize_columns(rows: Sequence[Mapping[str, Any]]) -> Summary:
     return {**summary, "columns": columns, "notes": notes, "unlearnt_classes": unlearnt}
 
 
-def _column(rows: Sequence[Mapping[str, Any]], truth: np.ndarray, probability: np.ndarray) -> Summary:
+def _column(rows: Sequence[Mapping[str, Any]], truth: np.ndarray, probability: np.ndarray, threshold: Any) -> Summary:
     known = [row for row, value in zip(rows, truth, strict=True) if math.isfinite(value)]
     labels, probabilities = two_classes(truth, probability)
     own = classification.case_rows([row["case"] for row in known], probabilities, ANSWERS, [ANSWERS[i] for i in labels])
@@ -66,4 +70,9 @@ def _column(rows: Sequence[Mapping[str, Any]], truth: np.ndarray, probability: n
         else {}
     )
     keys = [key + ending for key in classification.SCORES for ending in ("", "_interval")]
-    return {key: scores.get(key) for key in keys} | {"yes": int(labels.sum()), "no": int((1 - labels).sum())}
+    return {key: scores.get(key) for key in keys} | {
+        "yes": int(labels.sum()),
+        "no": int((1 - labels).sum()),
+        "calibration": calibration(labels, probabilities, units_of(known)) if known else None,
+        AT_THRESHOLD: score_threshold(threshold, labels, probabilities[:, 1], units_of(known)),
+    }

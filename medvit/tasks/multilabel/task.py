@@ -10,15 +10,16 @@ from medvit.data.case import Case, Columns, Manifest
 from medvit.data.listing import cell_text
 from medvit.data.plan import Plan, Target
 from medvit.data.survey import Facts
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, abridge
 from medvit.metrics.cautions import scarce_warnings, unlearnt_warnings
 from medvit.metrics.classification import PROBABILITY
 from medvit.metrics.headlines import Headline
 from medvit.tasks.multilabel.report import report_content
 from medvit.tasks.multilabel.scores import ANSWERS, auc_statistic, summarize_columns
-from medvit.tasks.options import Options
-from medvit.tasks.task import Rows, Summary, register_task
+from medvit.tasks.options import AUTO
+from medvit.tasks.task import Results, Rows, Summary, register_task
 from medvit.tasks.whole_scan.columns import TRUE, ColumnTask
+from medvit.tasks.whole_scan.thresholds import AT_THRESHOLD, FLATTERED, ThresholdOptions
 
 WORDS = {
     **dict.fromkeys(("1", "yes", "y", "true", "t", "positive", "pos", "present", "x", "+", "✓", "✔"), 1.0),
@@ -30,9 +31,10 @@ WORDS = {
 
 
 @register_task
-class MultiLabel(ColumnTask[Options]):
+class MultiLabel(ColumnTask[ThresholdOptions]):
     name, prefix = "classification", PROBABILITY
     headline = Headline("auc", "mean AUC", auc_statistic, TRUE)
+    options_type = ThresholdOptions
     output_format = ("probabilities", "classification")
 
     @classmethod
@@ -70,8 +72,34 @@ class MultiLabel(ColumnTask[Options]):
     def plan_targets(self, names: Sequence[str], values: np.ndarray) -> dict[str, Any]:
         return {"targets": [Target(name=name, std=1.0) for name in names], "activation": "sigmoid"}
 
+    def _thresholds(self, plan: Plan) -> list[Any]:
+        given = self.options.threshold
+        return given if isinstance(given, list) else [given] * len(plan.outputs)
+
+    def check_prediction(self, plan: Plan) -> None:
+        if len(self._thresholds(plan)) != len(plan.outputs):
+            raise MedvitError(f"threshold needs one number, or one for each of: {abridge(plan.outputs, 20)}.")
+
+    def validation_settings(self) -> dict[str, Any]:
+        return {"threshold": None}
+
+    def answer_cells(self, plan: Plan, answers: np.ndarray) -> dict[str, Any]:
+        return super().answer_cells(plan, answers) | {
+            f"{AT_THRESHOLD}_{name}": ANSWERS[int(answer >= threshold)]
+            for name, answer, threshold in zip(plan.outputs, answers, self._thresholds(plan), strict=True)
+            if threshold not in (AUTO, None)
+        }
+
     def summarize(self, rows: Rows, plan: Plan) -> Summary:
-        return summarize_columns(rows)
+        return summarize_columns(rows, self._thresholds(plan))
+
+    def score(self, results: Results) -> tuple[Rows, Summary]:
+        rows, summary = super().score(results)
+        if self.options.threshold == AUTO:
+            cuts = [scores[AT_THRESHOLD] for scores in summary["columns"].values()]
+            results.chosen["threshold"] = [cut and cut["threshold"] for cut in cuts]
+            summary["notes"] += [FLATTERED] * any(cuts)
+        return rows, summary
 
     def cautions(self, summary: Mapping[str, Any], training: Mapping[str, Any] | None) -> list[str]:
         counts = {f"{name}: {answer}": its[answer] for name, its in summary["columns"].items() for answer in ANSWERS}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,8 @@ class Answers:
 class TableWriter(Writer):
     """Writes `predictions.csv`: each case's answers, and then the other columns of the table that it came from."""
 
-    def __init__(self, output_dir: str, plan: Plan) -> None:
-        self.path, self.plan = Path(output_dir) / TABLE, plan
+    def __init__(self, output_dir: str, plan: Plan, threshold: Any = None) -> None:
+        self.path, self.plan, self.threshold = Path(output_dir) / TABLE, plan, threshold
         self._found: dict[str, tuple[Case, Any]] = {}
 
     def paths(self, cases: Sequence[Case]) -> list[Path]:
@@ -54,7 +55,7 @@ class TableWriter(Writer):
 
     def write(self) -> None:
         found = {name: pair for part in ranks.gather(self._found) for name, pair in part.items()}
-        task: Any = task_of_plan(self.plan)
+        task: Any = task_of_plan(self.plan, SimpleNamespace(threshold=self.threshold))
         rows = [{"case": name, **task.answer_cells(self.plan, np.asarray(found[name][1]))} for name in sorted(found)]
         if rows:
             ranks.on_first(lambda: write_table(self.path, with_cells(rows, [case for case, _ in found.values()])))
