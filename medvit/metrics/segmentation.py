@@ -1,19 +1,19 @@
 """Overlap, surface and volume scores of segmentations. docs/scores.md states the rules for empty masks."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from medvit.data.body import bounding_box
-from medvit.data.parts import are_lesions, label_parts
 from medvit.errors import MedvitError, abridge
 from medvit.metrics.intervals import Row, Statistic, bootstrap, defined, for_few, ratio, units_of
+from medvit.metrics.lesions import FALSE_ALARM, FOUND, MISSED, match_lesions
 
 MEASURES = ("dice", "hd95_mm", "surface_dice", "precision", "recall", "truth_ml", "predicted_ml")
-COUNTS = ("lesions", "missed_lesions")
+COUNTS = ("lesions", "missed_lesions", "false_alarms")
 ROUNDING_MM = 1e-4  # a float32 affine turns 1 mm into 1.0000001, which must still be within a tolerance of 1
 
 
@@ -32,6 +32,7 @@ def score_case(
     ignore_label: int | None = None,
     tolerance_mm: float = 1.0,
     voxel_mm3: float | None = None,
+    with_parts: bool = False,
 ) -> list[dict[str, Any]]:
     """One row per class, with None for what is undefined.
 
@@ -40,6 +41,7 @@ def score_case(
         classes: each foreground class or region, and the label values that make it up.
         ignore_label: voxels with this value in the truth belong to neither mask.
         voxel_mm3: the affine's determinant. The default, the product of `spacing`, is too large on a sheared grid.
+        with_parts: add `parts` to each row, a list of its lesions and false alarms.
     """
     if prediction.shape != truth.shape:
         raise MedvitError(f"{case}: the prediction is {prediction.shape} and the label {truth.shape}. Use one grid.")
@@ -55,8 +57,10 @@ def score_case(
         hd95_mm, surface_dice = None, overlap
         if in_prediction and in_truth:
             hd95_mm, surface_dice = _surface_scores(predicted, true, spacing, tolerance_mm)
-        parts, sizes = label_parts(true if counted is None else _bridged(true, counted[box]))
-        lesions, touched = are_lesions(sizes), np.bincount(parts[predicted], minlength=len(sizes) + 1)[1:] > 0
+        parts = match_lesions(predicted, true, None if counted is None else counted[box], voxel_ml)
+        outcomes = Counter(part["outcome"] for part in parts)
+        for part in parts:
+            part["voxel"] += [span.start for span in box]
         rows.append(
             {
                 "case": case,
@@ -68,8 +72,10 @@ def score_case(
                 "recall": defined(ratio(in_both, in_truth)),
                 "truth_ml": in_truth * voxel_ml,
                 "predicted_ml": in_prediction * voxel_ml,
-                "lesions": int(lesions.sum()),
-                "missed_lesions": int((lesions & ~touched).sum()),
+                "lesions": outcomes[FOUND] + outcomes[MISSED],
+                "missed_lesions": outcomes[MISSED],
+                "false_alarms": outcomes[FALSE_ALARM],
+                **({"parts": parts} if with_parts else {}),
             }
         )
     return rows
@@ -86,13 +92,6 @@ def _mask(labels: np.ndarray, values: Sequence[int], counted: np.ndarray | None)
     for value in values:
         mask |= labels == value
     return mask if counted is None else mask & counted
-
-
-def _bridged(true: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """Each ignored voxel takes the nearest annotated one's value, so that sparse slices of a lesion are one part."""
-    if counted.all() or not true.any():
-        return true
-    return true[*ndimage.distance_transform_edt(~counted, return_distances=False, return_indices=True)]
 
 
 def _surface_scores(

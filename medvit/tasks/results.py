@@ -13,7 +13,7 @@ from medvit.io.tables import column_key, read_own_table, write_table
 from medvit.reports.page import ViewOf, write_page
 from medvit.tasks.task import Results, Rows, Summary, Task, find_task
 
-SCORE_FILES = ("summary.json", "cases.csv", "history.json", "report.html")
+SCORE_FILES = ("summary.json", "cases.csv", "lesions.csv", "history.json", "report.html")
 OWN_NAMES = re.compile(r"class|(prob|pred|true|error)_.*")  # readers of these tables look for them
 
 

@@ -48,7 +48,8 @@ def test_the_settings_page_lists_each_setting_with_its_default(stage):
     for key, (default, meaning) in rows.items():
         tasks = [task for task in BUNDLES if key in defaults[task]]
         assert default == " / ".join(dict.fromkeys(f"`{defaults[task][key]}`" for task in tasks)), key
-        scope = {1: f"{tasks[0].capitalize()} only.", len(BUNDLES) - 1: "Not for ", len(BUNDLES): ""}[len(tasks)]
+        names, every = ({REGISTRY[task].name for task in some} for some in (tasks, BUNDLES))
+        scope = {1: f"{tasks[0].capitalize()} only.", len(every) - 1: "Not for ", len(every): ""}[len(names)]
         assert meaning.startswith(scope), key
 
 

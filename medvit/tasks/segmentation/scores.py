@@ -1,24 +1,33 @@
 """Scores the masks that were written to disk, and tries keeping only each class's largest part."""
 
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from nibabel.affines import apply_affine
+from scipy import stats
 
 from medvit.console import warn_all
 from medvit.data.case import Case
 from medvit.data.masks import read_mask
 from medvit.data.parallel import map_cases
 from medvit.data.scans import read_image
+from medvit.io.tables import read_own_table, write_table
 from medvit.io.volumes import read_file, write_volume
+from medvit.metrics.intervals import units_of
+from medvit.metrics.lesions import summarize_lesions
 from medvit.metrics.segmentation import ScoreTable, score_case, summarize, unscored
 from medvit.tasks.segmentation.postprocess import describe_removed, keep_largest
+from medvit.tasks.segmentation.results import RESULTS
 from medvit.tasks.task import Results, Rows, Summary
 
 MIN_DICE = 0.1  # below which a class counts as not learnt
 MIN_FILTER_GAIN = 1e-4  # of a class's mean Dice
 # The filter must help in so many cases, or in two of a set that is large enough to have shown its harm.
 MIN_HELPED, LARGE_SET = 6, 20
+FEWEST_RANKED = 10  # cases, for a rank correlation
+LESION_COLUMNS = ("case", "class", "outcome", "ml", "diameter_mm", "dice", "x", "y", "z")
 
 
 def mask_path(results: Results, case: Case) -> Path:
@@ -33,6 +42,8 @@ def score_masks(results: Results, tolerance_mm: float, choose_filter: bool) -> t
     summary = summarize(rows)
     if tries:
         rows, summary = _apply_filter(results, rows, filtered_rows, summary)
+    _score_lesions(results, rows, summary)
+    summary["uncertainty_correlation"] = _uncertainty_against_dice(results, rows)
     if removed := results.findings:
         rows = [{**row, "removed_ml": removed.get(row["case"], {}).get(row["class"], 0.0)} for row in rows]
     unlearnt = [
@@ -45,14 +56,44 @@ def _score_case(results: Results, tolerance_mm: float, filters: bool, case: Case
     """Its rows as it was predicted, and with every class filtered."""
 
     def score(mask: np.ndarray) -> Rows:
-        rules = plan.structures, plan.ignore_label, tolerance_mm, truth.voxel_mm3
+        rules = plan.structures, plan.ignore_label, tolerance_mm, truth.voxel_mm3, True
         rows = zip(score_case(case.id, mask, truth.data[0], truth.spacing, *rules), unknown, strict=True)
         return [unscored(row) if lacking else row for row, lacking in rows]
 
     plan, truth = results.plan, read_mask(case, read_image(case), results.label_grid)
     predicted, unknown = read_file(mask_path(results, case)).data[0], plan.unknown_structures(case.unknown)
     rows, filtered = score(predicted), keep_largest(predicted, plan.label_values[1:]) if filters else predicted
-    return rows, rows if np.array_equal(filtered, predicted) else score(filtered)
+    filtered_rows = [] if np.array_equal(filtered, predicted) else score(filtered)
+    for part in (part for row in (*rows, *filtered_rows) for part in row["parts"] or ()):
+        part |= dict(zip("xyz", apply_affine(truth.affine, part.pop("voxel")).round(3).tolist(), strict=True))
+    return rows, filtered_rows or rows
+
+
+def _score_lesions(results: Results, rows: Rows, summary: Summary) -> None:
+    """Moves the rows' `parts` into lesions.csv, and their scores into the summary."""
+    lesions = [{"case": row["case"], "class": row["class"], **part} for row in rows for part in row.pop("parts") or ()]
+    write_table(results.folder / "lesions.csv", lesions, LESION_COLUMNS)
+    labelled = [row for row in rows if row["lesions"] is not None]
+
+    def of(names: Container[str], intervals: bool) -> Summary:
+        own = [row for row in labelled if row["class"] in names]
+        units = {row["case"]: unit for row, unit in zip(own, units_of(own), strict=True)}
+        return summarize_lesions([each for each in lesions if each["class"] in names], units, intervals)
+
+    summary["per_lesion"] = of(summary["classes"], intervals=True)
+    for name, scores in summary["classes"].items():
+        scores["per_lesion"] = of([name], intervals=False)
+
+
+def _uncertainty_against_dice(results: Results, rows: Rows) -> float | None:
+    """Their rank correlation, where prediction wrote results.csv."""
+    path, table = results.folder / "predictions" / RESULTS, ScoreTable(rows)
+    written = {row["case"]: row.get("uncertainty") for row in read_own_table(path)} if path.exists() else {}
+    pairs = np.array(
+        [(float(written.get(case) or "nan"), dice) for case, dice in zip(table.cases, table.case_dice(), strict=True)]
+    )
+    pairs = pairs[np.isfinite(pairs).all(1)]
+    return float(stats.spearmanr(*pairs.T)[0]) if len(pairs) >= FEWEST_RANKED and np.ptp(pairs, axis=0).all() else None
 
 
 def _apply_filter(results: Results, rows: Rows, filtered_rows: Rows, summary: Summary) -> tuple[Rows, Summary]:

@@ -22,9 +22,12 @@ from medvit.io.documents import read_yaml
 from medvit.io.tables import read_own_table, write_table
 from medvit.reports.review import SIDE
 from medvit.reports.style import rgb
+from medvit.tasks.results import write_results
 from medvit.tasks.segmentation.postprocess import RestoreMask
 from medvit.tasks.segmentation.results import ResultsWriter
+from medvit.tasks.segmentation.task import Segmentation
 from medvit.tasks.segmentation.writer import MaskWriter
+from medvit.tasks.task import Results
 from tests import synthetic
 from tests.dicom_series import PATIENT, save_series
 from tests.plans import plan_with, preprocessing, save_case
@@ -142,3 +145,23 @@ def test_a_run_from_before_these_settings_heeds_them_unless_it_was_edited(traine
     write_config(run / "configs/inference.yaml", config)
     with pytest.raises(MedvitError, match="output_format has no effect"):
         medvit.predict(run, image, tmp_path / "other", output_format="seg_nrrd")
+
+
+def test_evaluation_lists_each_lesion_where_it_lies_and_ranks_the_uncertainty(tmp_path):
+    levels, truth = np.linspace(0.6, 0.95, 10), np.zeros((12, 16, 20))
+    predict(tmp_path, {str(i): scan(level) for i, level in enumerate(levels)})
+    (tmp_path / "out").rename(tmp_path / "predictions")
+    cases = []
+    for i in range(10):  # the surer the prediction, the more of its larger part is true
+        truth[BIG].flat[: 6 * (i + 1)] = 17
+        cases.append(save_case(tmp_path, str(i), scan(), truth, AFFINE))
+    task, results = Segmentation(), Results(tmp_path, cases, PLAN)
+    summary = write_results(task, results, task.score(results), "")
+    assert summary["uncertainty_correlation"] == pytest.approx(-1)
+    assert [summary["per_lesion"][key] for key in ("sensitivity", "precision", "false_alarms_per_scan")] == [1, 0.5, 1]
+    alarm = read_own_table(tmp_path / "lesions.csv")[1]
+    assert [alarm[key] for key in ("outcome", "x", "y", "z")] == ["false_alarm", "15.5", "15.0", "3.5"]
+    assert (
+        "<td>10 of 10</td>" in (tmp_path / "report.html").read_text()
+        and "parts" not in (tmp_path / "cases.csv").read_text()
+    )
