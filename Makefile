@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOWEST ?= .venv-lowest
+HOSTS ?= .venv-hosts
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint bench bundles gpu-check wheels test-lowest
+.PHONY: install demo test lint bench bundles gpu-check wheels test-lowest test-hosts
 
 install: $(INSTALLED)
 
@@ -53,3 +54,13 @@ test-lowest: $(INSTALLED)
 	test -d $(LOWEST) || $(BIN)/uv venv --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[fast,onnx,test]'
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs
+
+# MONAI Label and MONAI Deploy, in an environment that borrows torch and the rest from .venv. Holoscan needs the stack.
+test-hosts: $(INSTALLED)
+	test -d $(HOSTS) || $(BIN)/python -m venv --without-pip $(HOSTS)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > "$$(echo $(HOSTS)/lib/*/site-packages)/borrowed.pth"
+	cmp -s tests/hosts/requirements.txt $(HOSTS)/installed.txt || \
+		$(HOSTS)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement tests/hosts/requirements.txt
+	cp tests/hosts/requirements.txt $(HOSTS)/installed.txt
+	ulimit -s 32768 && LD_LIBRARY_PATH="$$(echo $(abspath $(HOSTS))/lib/*/site-packages)/nvidia/cu13/lib:$$LD_LIBRARY_PATH" \
+		$(HOSTS)/bin/python -m pytest -q --disable-warnings tests/hosts/real_label.py tests/hosts/real_deploy.py

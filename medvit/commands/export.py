@@ -18,6 +18,7 @@ from medvit.io.documents import read_yaml
 from medvit.runs.card import add_onnx_section
 from medvit.runs.folder import RunFolder
 from medvit.runs.onnx_file import require_onnx, write_onnx
+from medvit.runs.portable import portable_config
 from medvit.tasks.bundles import bundle_configs
 
 # Only what is listed leaves the run. Its splits, scores, checkpoints and provenance name cases and paths.
@@ -45,7 +46,8 @@ def export(run: Path, output_dir: Path) -> Path:
             shutil.copyfile(source.root / name, bundle.root / name)
         for stage, config in configs.items():
             write_config(bundle.configs / f"{stage}.yaml", config)
-        write_json(bundle.configs / "inference.json", configs["inference"])  # monai.bundle.load reads no YAML
+        # monai.bundle.load reads no YAML, and MONAI Label and MONAI Deploy prefer JSON.
+        write_json(bundle.configs / "inference.json", portable_config(configs["inference"], bundle))
         network = open_run(source, device="cpu").parser.get_parsed_content("network")
         say("Converting to ONNX.")
         difference = write_onnx(network, (plan.in_channels, *plan.roi_size), bundle.weights.with_suffix(".onnx"))

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 import torch.nn.functional as F
+from monai.data import MetaTensor
 from monai.data.utils import compute_importance_map
 from monai.inferers import Inferer, SlidingWindowInferer
 from torch import Tensor, nn
@@ -26,6 +27,11 @@ MAX_PLAIN_CLASSES = 8  # MONAI adds channels-last logits to channels-first sums,
 MIN_STRETCHED_VOXELS = 64**3  # smaller windows are cheap, and gain a little by overlapping
 STRETCH_STEP = 8
 PIECE_LOGITS = 2**21  # stay in a processor's cache
+
+
+def _plain(inputs: Tensor) -> Tensor:
+    """MONAI Deploy sends a MetaTensor, which would slow every operation of the network."""
+    return inputs.as_tensor() if isinstance(inputs, MetaTensor) else inputs
 
 
 def _with_flips(network: Any, plan: Plan, tta: bool) -> Any:
@@ -58,7 +64,7 @@ class WholeInferer(Inferer):
         self.plan, self.tta = plan, tta
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        return _with_flips(network, self.plan, self.tta)(inputs)
+        return _with_flips(network, self.plan, self.tta)(_plain(inputs))
 
 
 class WindowInferer(SlidingWindowInferer):
@@ -79,7 +85,7 @@ class WindowInferer(SlidingWindowInferer):
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
         logits: Any = None
         try:
-            logits = self._stitch(inputs, network)
+            logits = self._stitch(_plain(inputs), network)
         except torch.OutOfMemoryError:
             if self.device is not None:
                 raise

@@ -24,6 +24,8 @@ from medvit.errors import MedvitError, abridge
 from medvit.io.geometry import MAX_VOXELS
 from medvit.io.orientation import to_ras
 from medvit.io.paths import case_id
+from medvit.io.voxels import Volume
+from medvit.transforms.hosts import label_entries
 from medvit.transforms.resample import pad, resize
 from medvit.transforms.thin_labels import resize_keeping_thin
 
@@ -75,19 +77,22 @@ def class_indices(mask: np.ndarray, plan: Plan, source: object) -> np.ndarray:
 class LoadCase:
     """Reads `case`, or the files named by `image` and `mask`, and lists in `warnings` what is odd about it.
 
-    Only the box around the case's region is kept or, where the plan says so, that around the body.
+    Only the box around the case's region is kept or, where the plan says so, that around the body. `image` may also be
+    a `Volume` in memory.
     """
 
     def __init__(self, plan: Plan, label_grid: str = "strict") -> None:
         self.plan, self.label_grid = plan, label_grid
 
     def __call__(self, data: dict[str, Any]) -> dict[str, Any]:
-        case = data.get("case")
-        if not isinstance(case, Case):
+        case, in_memory = data.get("case"), isinstance(data.get("image"), Volume)
+        if in_memory:
+            case = Case("scan", (Path("The scan"),))
+        elif not isinstance(case, Case):
             names = data["image"] if isinstance(data["image"], list | tuple) else [data["image"]]
             region = Path(data["mask"]) if self.plan.mask_column and "mask" in data else None
             case = Case(case_id(Path(names[0])), tuple(map(Path, names)), region=region)
-        stored = read_image(replace(case, suv=self.plan.format_version > 1))
+        stored = data["image"] if in_memory else read_image(replace(case, suv=self.plan.format_version > 1))
         if len(stored.data) != self.plan.in_channels:
             raise MedvitError(
                 f"{case.id} has {len(stored.data)} channel(s), and the model takes {self.plan.in_channels}."
@@ -105,6 +110,7 @@ class LoadCase:
         geometry = Geometry(stored.affine, image.data.shape[1:], image.spacing, stored.oriented, body, stored.forms)
         result = {
             **data,
+            **label_entries(data, stored),
             "case": case,
             "image": torch.from_numpy(image.data[:, *geometry.kept].copy(order="C")),
             "geometry": geometry,

@@ -4,18 +4,22 @@ import sys
 from pathlib import Path
 
 import monai.bundle
+import nibabel
+import numpy as np
 import onnxruntime
 import pytest
 import torch
 import yaml
+from monai.data import MetaTensor
 
 import medvit
 from medvit.commands.cv import cross_validate
 from medvit.commands.export import export
-from medvit.errors import MedvitError, RunError
+from medvit.errors import MedvitError, RunError, root_cause
 from medvit.networks import create_model
 from medvit.runs import onnx_file
 from tests import synthetic
+from tests.hosts import scans
 
 KINDS = [(task, model) for task in ("segmentation", "classification") for model in ("iformer_tiny", "vit_tiny")]
 
@@ -78,27 +82,56 @@ def test_monai_loads_and_runs_it(exported, trained, datasets, tmp_path):
     network = monai.bundle.load(bundle.name, bundle_dir=bundle.parent, workflow_type="inference", device="cpu")
     torch.testing.assert_close(network.eval()(images), network_of(trained())(images))
     scan = datasets["segmentation"] / "images/case_00.nii.gz"
-    monai.bundle.run(
-        config_file=str(bundle / "configs/inference.yaml"),
-        logging_file=False,
-        dataset_dir=str(scan),
-        output_dir=str(tmp_path),
-    )
-    assert (tmp_path / scan.name).is_file()
+    for name in ("inference.yaml", "inference.json"):
+        config, output = str(bundle / "configs" / name), str(tmp_path / name)
+        monai.bundle.run(config_file=config, logging_file=False, dataset_dir=str(scan), output_dir=output)
+    masks = [nibabel.load(path).get_fdata() for path in tmp_path.glob(f"*/{scan.name}")]
+    assert np.array_equal(*masks) and masks[0].max() == 1053
 
 
-def test_it_has_what_monai_label_reads(exported, datasets):
-    bundle, parser = exported(), monai.bundle.ConfigParser()
-    parser.read_config(bundle / "configs/inference.json")
-    parser["bundle_root"] = str(bundle)
-    network, before, inferer, after = map(
-        parser.get_parsed_content, ("network_def", "preprocessing", "inferer", "postprocessing")
-    )
-    data = before({"image": str(datasets["segmentation"] / "images/case_00.nii.gz")})
-    with torch.no_grad():
-        assert after({**data, "pred": inferer(data["image"][None], network)[0]})["pred"].shape == synthetic.SHAPE
-    formats = json.loads((bundle / "configs/metadata.json").read_text())["network_data_format"]
-    assert list(formats["outputs"]["pred"]["channel_def"]) == ["0", "1", "2"]
+def components(config, **settings):
+    parser = monai.bundle.ConfigParser()
+    parser.read_config(config)
+    parser.update(settings)
+    return parser.get_parsed_content
+
+
+@torch.no_grad()
+def test_run_and_export_serve_as_monai_label_calls_them(exported, trained, tmp_path):
+    scan, affine, truth = scans.oblique_scan(tmp_path)
+    for bundle, name in ((trained(), "inference.yaml"), (exported(), "inference.json")):
+        get, data = components(bundle / "configs" / name, bundle_root=str(bundle)), {"device": "cpu"}
+        get("network_def").load_state_dict(torch.load(bundle / "models/model.pt", weights_only=True))
+        data |= {"image": str(scan), "image_path": str(scan)}
+        for step in get("preprocessing").transforms:
+            data = step(data)
+        data["pred"] = get("inferer")(data["image"][None], get("network_def").eval())[0]
+        for step in get("postprocessing").transforms:
+            data = step(data)
+        np.testing.assert_allclose(data["image_meta_dict"]["original_affine"], affine, atol=1e-4)
+        assert scans.lowest_dice(data["pred"], truth) > scans.DICE
+        assert any("spacing" in line for line in data["result"]["warnings"])
+        formats = json.loads((bundle / "configs/metadata.json").read_text())["network_data_format"]
+        assert formats["outputs"]["pred"]["channel_def"] == {"0": "background", "1": "label 17", "2": "label 1053"}
+
+
+@torch.no_grad()
+def test_it_serves_as_monai_deploy_calls_it(exported, tmp_path, monkeypatch):
+    scan, affine, truth = scans.oblique_scan(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry != str(exported())])  # MONAI leaves it
+    with pytest.raises(RuntimeError) as lost:
+        components(exported() / "configs/inference.json")("plan")
+    assert "Set bundle_root" in str(root_cause(lost.value))
+    for bundle in (exported(), exported("classification", "iformer_tiny")):
+        monkeypatch.syspath_prepend(bundle)
+    get, voxels = components(exported() / "configs/inference.json"), nibabel.load(scan).get_fdata()
+    meta = {"original_affine": np.diag([-1, -1, 1, 1]) @ affine, "space": "LPS"}
+    data = get("preprocessing")({"image": MetaTensor(voxels, meta=meta)})
+    np.testing.assert_allclose(data["geometry"].affine, affine)
+    logits = get("inferer")(inputs=data["image"][None].to(get("device")), network=get("network"))
+    assert scans.lowest_dice(get("postprocessing")({**data, "pred": logits[0]})["pred"].squeeze(0), truth) > scans.DICE
+    with pytest.raises(MedvitError, match="bare array"):
+        get("preprocessing").transforms[0]({"image": MetaTensor(voxels)})
 
 
 @pytest.mark.filterwarnings("ignore")

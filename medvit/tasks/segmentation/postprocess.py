@@ -13,6 +13,7 @@ from medvit.data.parts import label_parts
 from medvit.data.plan import Plan
 from medvit.io.orientation import from_ras
 from medvit.tasks.segmentation.confidence import Confidence
+from medvit.transforms.hosts import hosted_mask
 from medvit.transforms.resample import ROWS, resize_stream
 
 
@@ -120,4 +121,5 @@ class RestoreMask:
                 result["uncertainty_map"] = from_ras(confidence.doubt[None], geometry.affine)[0]
         if removed_ml and "case" in data:
             result["warnings"] = [*data.get("warnings", ()), describe_removed(data["case"].id, removed_ml)]
+        result = hosted_mask(result, self.plan)
         return result if kept is None else {**result, "probabilities": from_ras(kept, geometry.affine)}

@@ -1,0 +1,53 @@
+"""An export's inference.json, for the tools that read a config but run none of its `initialize` step."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from medvit.errors import MedvitError
+from medvit.io.documents import read_json
+from medvit.runs.folder import RunFolder
+
+WRAPPERS = {"preprocessing": "DeployInput", "postprocessing": "DeployOutput"}
+
+
+def portable_config(config: Mapping[str, Any], bundle: RunFolder) -> dict[str, Any]:
+    """What inference.yaml does, and MONAI Deploy's bundle operator can run it too."""
+    portable = {key: _relocated(value) for key, value in config.items()}
+    portable["bundle_folder"] = {
+        "_target_": "medvit.runs.portable.find_bundle",
+        "bundle_root": "@bundle_root",
+        "plan_digest": bundle.plan_digest,
+    }
+    if config["device"] == "auto":
+        portable["device"] = "$'cuda' if torch.cuda.is_available() else 'cpu'"
+    for key, name in WRAPPERS.items():
+        wrapped = {"_target_": f"medvit.transforms.hosts.{name}", "steps": portable[key]}
+        portable[key] = {"_target_": "Compose", "transforms": [wrapped]}
+    formats = read_json(bundle.configs / "metadata.json")["network_data_format"]
+    if formats["outputs"]["pred"]["type"] == "probabilities":
+        # The operator would take each probability for a class index. It passes tuples on as they are.
+        formats["outputs"]["pred"]["type"] = "tuples"
+        portable["_meta_"] = {"network_data_format": formats}
+    return portable
+
+
+def _relocated(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _relocated(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_relocated, value))
+    return value.replace("$@bundle_root", "$@bundle_folder") if isinstance(value, str) else value
+
+
+def find_bundle(bundle_root: str, plan_digest: str) -> str:
+    """MONAI Deploy leaves `bundle_root` unset, and puts the bundle on `sys.path`, where others may be too."""
+    if bundle_root != ".":
+        return bundle_root
+    for folder in (RunFolder(Path(entry).absolute()) for entry in (*sys.path, ".")):
+        if folder.weights.is_file() and (folder.configs / "plan.json").is_file() and folder.plan_digest == plan_digest:
+            return str(folder.root)
+    raise MedvitError(
+        "The bundle is not on sys.path, or its plan.json was edited. Set bundle_root in configs/inference.json."
+    )
