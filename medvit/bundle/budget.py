@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from medvit.bundle import finetuning
 from medvit.bundle.configure import Request
 from medvit.bundle.preflight import Findings, examine, replan
 from medvit.bundle.settings import TrainingSettings, task_for
@@ -47,6 +48,7 @@ class Budget:
         choices: the value of each such setting.
         reasons, warnings: sentences for the user.
         speed: None where the run is too short to need it, or the network is the user's own.
+        steps: about how many there will be, where that is known.
     """
 
     choices: dict[str, Any]
@@ -54,6 +56,7 @@ class Budget:
     warnings: list[str] = field(default_factory=list)
     speed: Speed | None = None
     sample_size: Size = ()
+    steps: float = math.inf
 
 
 def plan_run(request: Request[TrainingSettings], processes: int = 1) -> tuple[Findings, Budget | None]:
@@ -84,7 +87,19 @@ def plan_run(request: Request[TrainingSettings], processes: int = 1) -> tuple[Fi
     budget.reasons[:0] = findings.manifest.notes
     if findings.plan is not None:
         budget.reasons += _plan_reasons(findings.plan, asked)
+    if asked.pretrained and not request.follows:
+        _follow_parent(request, findings, budget)
     return findings, budget
+
+
+def _follow_parent(request: Request[TrainingSettings], findings: Findings, budget: Budget) -> None:
+    assert findings.plan is not None and findings.split is not None
+    spacings = [findings.facts[name].spacing for name in findings.split.train]
+    reasons, warnings = finetuning.describe(request.settings, request.inherited, findings.plan, spacings)
+    choices, why = finetuning.pace(request.settings, findings.plan, budget.choices["model"], budget.steps)
+    budget.choices |= choices
+    budget.reasons[:0] = [*reasons, *why]
+    budget.warnings += warnings
 
 
 def _plan_reasons(plan: Plan, asked: TrainingSettings) -> list[str]:
@@ -165,7 +180,16 @@ class _Planner:
             self._fit_memory(budget)
         budget.choices["precision"] = self._precision(budget.choices["model"])
         self._follow_profile(budget)
+        budget.steps = min(self.steps, self._timed_steps(budget, budget.speed) if budget.speed else math.inf)
         return budget
+
+    def _timed_steps(self, budget: Budget, speed: Speed) -> float:
+        last = {"size": self.size, "batch_size": budget.choices["batch_size"], "until": 1}
+        steps = start = 0.0
+        for stage in (*self._asked("patch_stages", budget.choices["patch_stages"]), last):
+            each = growth.step_seconds(speed, stage["size"], stage["batch_size"], self.asked.accumulation_steps)
+            steps, start = steps + (stage["until"] - start) / each, stage["until"]
+        return steps * self.seconds
 
     def _follow_profile(self, budget: Budget) -> None:
         choices = budget.choices

@@ -10,6 +10,7 @@ import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from medvit.bundle.exits import install_hook
+from medvit.bundle.finetuning import inherited_config
 from medvit.bundle.settings import (
     COLUMN_KEYS,
     TEXT_KEYS,
@@ -45,6 +46,7 @@ class Request(Generic[Kind]):
         choices: what the user has overridden in train.yaml.
         changes: how those disagree with the run that `output_dir` already holds.
         follows: the run whose stored config and plan have taken the place of today's.
+        inherited: what `config` has taken from the run that `pretrained` names.
     """
 
     settings: Kind
@@ -53,6 +55,7 @@ class Request(Generic[Kind]):
     choices: dict[str, Any] = field(default_factory=dict)
     changes: Sequence[str] = ()
     follows: RunFolder | None = None
+    inherited: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def uses_preset(self) -> bool:
@@ -82,11 +85,19 @@ def configure_workflow(workflow: ConfigWorkflow, bundle: str, stage: str, typed:
     request = replace(request, choices=choices_in(request.config, shipped))
     folder = None if request.settings.output_dir is None else RunFolder(request.settings.path("output_dir"))
     if folder is None or not ranks.on_first(lambda: folder.has_progress):
-        workflow.parser.update({"request": request})
+        workflow.parser.update({"request": _follow_parent(workflow, request, task)})
     elif changes := changed_choices(folder, request.config, request.choices):
         workflow.parser.update({"request": replace(request, changes=changes)})
     else:
         follow_run(workflow, request, folder)
+
+
+def _follow_parent(workflow: ConfigWorkflow, request: Request, task: type[Task]) -> Request:
+    if not (inherited := inherited_config(request.settings, request.config, request.choices)):
+        return request
+    config = request.config | inherited | {"_meta_": workflow.parser.get().get("_meta_", {})}
+    run_imports(config)
+    return replace(_settle(workflow, config, task, "train"), choices=request.choices, inherited=inherited)
 
 
 def follow_run(workflow: ConfigWorkflow, request: Request, folder: RunFolder, own: Sequence[str] = ()) -> None:

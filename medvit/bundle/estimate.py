@@ -22,4 +22,5 @@ def expected_seconds(experiment: Experiment, trainer: Trainer) -> tuple[float, f
     voxels = experiment.task.predicted_voxels(plan, cases, experiment.config["inferer"], trainer.network)
     predicting = speed.prediction_seconds(voxels * 2 ** (len(plan.mirror_axes) * settings.tta)) / ranks.world_size()
     scoring = FILE_SECONDS_PER_VOXEL * sum(math.prod(case.shape) for case in cases) + REPORT_SECONDS
-    return min(60 * (settings.max_minutes or math.inf), steps * each), predicting + scoring
+    passes = 1 + experiment.scores_parent
+    return min(60 * (settings.max_minutes or math.inf), steps * each), passes * (predicting + scoring)

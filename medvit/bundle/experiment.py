@@ -10,11 +10,13 @@ from typing import Any
 
 from medvit.bundle.budget import Budget, plan_run
 from medvit.bundle.configure import Request
+from medvit.bundle.finetuning import WARMUP
 from medvit.bundle.preflight import planned_settings
 from medvit.bundle.settings import TrainingSettings, plain, task_for
 from medvit.console import say, warn_all
 from medvit.data.cache import Cache
 from medvit.data.case import Case
+from medvit.data.inheritance import match_plans
 from medvit.data.parallel import count_cores
 from medvit.data.plan import Plan
 from medvit.data.splits import patients_of
@@ -23,12 +25,14 @@ from medvit.engines import ranks
 from medvit.engines.profile import load_profile
 from medvit.engines.runtime import seed_all
 from medvit.engines.signals import stopping_at_once
-from medvit.errors import MedvitError, raise_problems
-from medvit.io.configs import differences, literal, with_dependencies
+from medvit.errors import MedvitError, abridge, raise_problems
+from medvit.io.configs import differences, literal, look_up, with_dependencies
 from medvit.io.documents import read_yaml
 from medvit.networks.factory import find_preset
+from medvit.networks.matching import Match
 from medvit.networks.ops import DEPTHWISE_ROUTE
 from medvit.runs.folder import MACHINE_KEYS, RunFolder, check_outside
+from medvit.runs.lineage import Ancestor, ancestors_from, lineage_of, parent_of, seen_by_ancestors
 from medvit.tasks.bundles import bundle_configs
 from medvit.tasks.options import AUTO
 from medvit.tasks.task import Results
@@ -68,7 +72,32 @@ class Experiment:
         self.scores_test = True
         self.patients = patients_of(self.manifest, asked.patient_regex)
         ranks.on_first(self.check_folder)
+        self.lineage = ranks.on_first(self._find_lineage)
+        self._warn_of_seen_cases()
         seed_all(request.device, self.settings.seed)  # the network is built next
+
+    def _find_lineage(self) -> list[Ancestor]:
+        return lineage_of(self.folder) if self.folder.has_progress else ancestors_from(self.settings.pretrained)
+
+    def _warn_of_seen_cases(self) -> None:
+        scored = {name: self.facts[name].image_digest for name in self.split.val}
+        if seen := seen_by_ancestors(self.lineage, scored):
+            self.warnings.append(
+                f"A run that this one descends from was trained on {len(seen)} of the {len(scored)} validation "
+                f"scans, so the score is too high: {abridge(seen)}. Give the parent's fold, or validate on new scans."
+            )
+            warn_all(self.warnings[-1:])
+
+    @cached_property
+    def match(self) -> Match | None:
+        """How the channels and outputs correspond to those of the run that `pretrained` names."""
+        parent = parent_of(self.settings.pretrained)
+        return parent and match_plans(self.plan, parent.plan)
+
+    @property
+    def scores_parent(self) -> bool:
+        matched = look_up(self.config, "network::match") and self.match  # an older run's config has no such key
+        return bool(self.split.val and matched and matched.knows_task)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -147,10 +176,12 @@ def _resolve(request: Request[TrainingSettings], plan: Plan, budget: Budget) -> 
     asked, on_gpu = request.settings, request.device.type == "cuda"
     preset = find_preset(budget.choices["model"], task_for(asked).head)
     automatic = {
-        **budget.choices,
         "optimizer_type": preset.optimizer_type,
         "learning_rate": preset.learning_rate,
         "weight_decay": preset.weight_decay,
+        "warmup": WARMUP,
+        "freeze_norms": False,
+        **budget.choices,
         "num_workers": min(_spare_cores(), FIRST_WORKERS) if on_gpu else 0,
         "cache_on_device": AUTO if asked.num_workers == AUTO else False,  # or the workers asked for would be idle
     }
@@ -162,4 +193,6 @@ def _resolve(request: Request[TrainingSettings], plan: Plan, budget: Budget) -> 
         raise MedvitError("fold: all has no validation cases, which final_weights: best and patience need.")
     if settings.freeze_backbone and settings.pretrained is None:
         raise MedvitError("freeze_backbone would keep random weights. Set pretrained too.")
+    if settings.freeze_norms and settings.pretrained is None:
+        raise MedvitError("freeze_norms would keep statistics that were never measured. Set pretrained too.")
     return settings

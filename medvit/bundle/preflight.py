@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from medvit.bundle.finetuning import plan_after_parent
 from medvit.bundle.selection import to_remember
 from medvit.bundle.settings import LabelledSettings, TrainingSettings, task_for
 from medvit.data.case import Manifest, Split
@@ -91,7 +92,8 @@ def replan(settings: TrainingSettings, findings: Findings, scan_voxels: float) -
 def _plan(
     settings: TrainingSettings, manifest: Manifest, split: Split, facts: dict[str, Facts], scan_voxels: float = math.inf
 ) -> Plan:
-    plan = task_for(settings).plan(manifest, split, facts, replace(_wishes(settings), scan_voxels=scan_voxels))
+    make = partial(task_for(settings).plan, manifest, split, facts)
+    plan = plan_after_parent(settings, make, replace(_wishes(settings), scan_voxels=scan_voxels))
     return plan.model_copy(update=_columns(settings) | to_remember(settings.columns(None), manifest))
 
 

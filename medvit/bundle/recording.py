@@ -61,6 +61,7 @@ def write_run(experiment: Experiment) -> None:
         "data_fingerprint": experiment.fingerprint,
         "plan_digest": folder.plan_digest,
         "starts": [*earlier, start],
+        "lineage": experiment.lineage,
         "training_images": sorted({experiment.facts[name].image_digest for name in experiment.split.train}),
     }
     write_json(folder.provenance, provenance)

@@ -190,6 +190,7 @@ class TrainingSettings(LabelledSettings, frozen=True):
     model_args: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
     pretrained: Annotated[Annotated[Text, AfterValidator(_source)] | None, OR_NULL]
     freeze_backbone: bool
+    freeze_norms: Annotated[bool, OR_AUTO] = False
     layer_decay: Annotated[Positive, Field(le=1)]
     max_epochs: Annotated[Count | None, OR_NULL, OR_AUTO]
     iterations_per_epoch: Annotated[Count, OR_AUTO]
@@ -202,7 +203,7 @@ class TrainingSettings(LabelledSettings, frozen=True):
     optimizer_type: Annotated[str, one_of(AUTO, "adamw", "muon")]
     learning_rate: Annotated[Positive, OR_AUTO]
     weight_decay: Annotated[NonNegative, OR_AUTO]
-    warmup: Share
+    warmup: Annotated[Share, OR_AUTO]
     max_grad_norm: Annotated[Positive | None, OR_NULL]
     ema_decay: Share
     final_weights: Annotated[str, one_of("last", "best")]

@@ -13,6 +13,7 @@ from monai.bundle.utils import merge_kv
 
 from medvit.bundle.exits import plain_errors
 from medvit.bundle.selection import as_spellings, select_unchecked
+from medvit.bundle.finetuning import more_minutes
 from medvit.bundle.settings import COLUMN_KEYS, TEXT_KEYS, column_list
 from medvit.bundle.stock import OPENING
 from medvit.console import silenced
@@ -97,6 +98,7 @@ def read_experiment(name: str | PathLike) -> dict[str, Any]:
 def open_training(experiments: Experiments, settings: Mapping[str, Any]) -> ConfigWorkflow:
     """The initialised training workflow, for the task that is set or else the one that the data suggest."""
     overlays = [read_experiment(name) for name in experiments]
+    overlays.insert(0, more_minutes({key: value for each in (*overlays, settings) for key, value in each.items()}))
     merged = {key: value for overlay in (*overlays, settings) for key, value in overlay.items()}
     run_imports(merged)
     name, source = str(merged.get("task") or "").strip().lower(), merged.get("dataset_dir")

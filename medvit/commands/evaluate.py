@@ -22,6 +22,7 @@ from medvit.errors import MedvitError, raise_problems
 from medvit.io.documents import read_json
 from medvit.runs.card import describe_score, write_card
 from medvit.runs.folder import RunFolder, check_outside
+from medvit.runs.lineage import lineage_of, seen_by_ancestors
 from medvit.tasks.options import AUTO
 from medvit.tasks.results import SCORE_FILES, score_results, write_results
 from medvit.tasks.task import Results
@@ -93,6 +94,14 @@ class Evaluation(Prediction):
         notes = list(self.notes)
         if seen := sum(facts.image_digest in trained_on for facts in self.facts.values()):
             notes.append(f"The model was trained on {seen} of these {len(self.cases)} scans, so the score is too high.")
+        unseen = {
+            name: facts.image_digest for name, facts in self.facts.items() if facts.image_digest not in trained_on
+        }
+        if earlier := seen_by_ancestors(lineage_of(run), unseen):
+            notes.append(
+                f"A run that the model descends from was trained on {len(earlier)} of these {len(self.cases)} scans, "
+                "so the score is too high."
+            )
         warn_all(notes)
         results = Results(self.output, self.cases, self.plan, settings.label_grid, {"patient": self.patients})
         results.warnings, results.findings = [*notes, *self.warnings, *predictor.warnings], predictor.findings

@@ -14,6 +14,7 @@ from medvit.bundle.experiment import Experiment
 from medvit.bundle.recording import inference_config, write_run
 from medvit.bundle.workflows import Experiments, open_run, open_training, run_workflow
 from medvit.commands.evaluate import TEST, score_test_cases
+from medvit.commands.parent import compare_with_parent, score_parent
 from medvit.commands.predict import raise_failures
 from medvit.console import clock, say, times, warn_all
 from medvit.engines import ranks
@@ -26,6 +27,7 @@ from medvit.runs.bundle_files import update_inference
 from medvit.runs.card import describe_score, write_card
 from medvit.runs.folder import RunFolder
 from medvit.tasks.results import score_results, write_results
+from medvit.tasks.task import Rows
 
 
 def train(experiments: Experiments, settings: Mapping[str, Any]) -> Path:
@@ -50,7 +52,8 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
         ranks.on_first(lambda: save_tensors(trainer.weights.final_weights(), folder.weights))
         with staged_eval(folder) as staging:
             said = _predict_validation(experiment, staging) if experiment.split.val else []
-            ranks.on_first(lambda: _score(experiment, trainer, staging, said))
+            parent = score_parent(experiment, staging)
+            ranks.on_first(lambda: _score(experiment, trainer, staging, said, parent))
             if experiment.scores_test:
                 score_test_cases(folder, experiment, staging)
     say(f"Finished. {describe_result(folder)}")
@@ -104,7 +107,7 @@ def _predict_validation(experiment: Experiment, staging: Path) -> list[str]:
     return predictor.warnings
 
 
-def _score(experiment: Experiment, trainer: Trainer, staging: Path, said: Sequence[str]) -> None:
+def _score(experiment: Experiment, trainer: Trainer, staging: Path, said: Sequence[str], parent: Rows) -> None:
     tally, keeper = trainer.tally, trainer.weights
     notes = [] if experiment.split.val else ["Every case was used for training. Score a test set with medvit evaluate."]
     weights = "last"
@@ -138,6 +141,7 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path, said: Sequen
     task, results = experiment.task, experiment.results(staging, experiment.split.val)
     results.warnings = [*alarms, *experiment.budget.warnings, *experiment.warnings, *said]
     rows, scores = score_results(task, results)
+    extra = {"training": training, **compare_with_parent(experiment, parent, rows, results, notes)}
     history = list(tally.history)
     if experiment.split.val and not any(entry["step"] == tally.steps for entry in history):
         # Training left the last weights to these scores.
@@ -148,8 +152,6 @@ def _score(experiment: Experiment, trainer: Trainer, staging: Path, said: Sequen
         training["last_during_training"]["score"] = last["score"]
         if last["score"] is not None and keeper.best_score is None:
             training["best_during_training"] = {"step": last["step"], "score": last["score"]}
-    summary = write_results(
-        task, results, (rows, scores), experiment.folder.root.name, history, notes, training=training
-    )
+    summary = write_results(task, results, (rows, scores), experiment.folder.root.name, history, notes, **extra)
     update_inference(experiment.folder, **results.chosen)
     write_card(experiment.folder, summary)

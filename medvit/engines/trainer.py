@@ -67,6 +67,7 @@ class Trainer(SupervisedTrainer):
     Args:
         compile: true, false, or `graphs` for CUDA graphs too, where one process makes a step in one pass.
         may_split: on running out of memory, take each batch in more parts. It is for a batch size that was planned.
+        freeze_norms: BatchNorm keeps and uses the statistics that it starts with.
     """
 
     def __init__(
@@ -92,6 +93,7 @@ class Trainer(SupervisedTrainer):
         postprocessing: Any = None,
         key_train_metric: dict | None = None,
         may_split: bool = False,
+        freeze_norms: bool = False,
     ) -> None:
         super().__init__(
             device,
@@ -118,7 +120,7 @@ class Trainer(SupervisedTrainer):
         self.grad_scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self._needs_logits = postprocessing is not None or key_train_metric is not None
         self.tally = Tally()
-        self.stop_signal, self.may_split = 0, may_split
+        self.stop_signal, self.may_split, self.freeze_norms = 0, may_split, freeze_norms
         self.counts_validation = False  # against the budget
         # On the device: the sum of the losses since the last look, their count, and skipped steps in a row.
         self._recent = torch.zeros(3, device=device)
@@ -189,7 +191,7 @@ class Trainer(SupervisedTrainer):
         if (stage := self.loader.stage_at(self.progress)) != self.loader.stage or self._needs_workers():
             self.loader.stage = stage
             self._restart_loader(self.tally.steps)
-        if self.loader.stages and self.progress >= FIXED_NORMS_FROM:
+        if self.freeze_norms or (self.loader.stages and self.progress >= FIXED_NORMS_FROM):
             # The last steps see single large patches. They adapt the weights to the statistics that prediction uses.
             for module in self.network.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):

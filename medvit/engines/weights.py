@@ -12,6 +12,7 @@ from medvit.console import say
 from medvit.engines.optimizers import backbone_of
 from medvit.errors import MedvitError
 from medvit.networks.layers import Block
+from medvit.networks.matching import Match
 from medvit.networks.pretrained import load_pretrained
 
 
@@ -21,10 +22,11 @@ def prepare_network(
     pretrained: str | None = None,
     freeze_backbone: bool = False,
     activation_checkpointing: bool = False,
+    match: Match | None = None,
 ) -> nn.Module:
     """The network as training starts with it."""
     if pretrained is not None:
-        say(load_pretrained(network, pretrained))
+        say(load_pretrained(network, pretrained, match))
     if freeze_backbone:
         backbone_of(network, "freeze_backbone").requires_grad_(False)
     if activation_checkpointing:
@@ -45,6 +47,12 @@ def load_weights(network: nn.Module, path: str, device: torch.device) -> nn.Modu
     except (RuntimeError, EOFError, UnpicklingError) as error:
         reason = " ".join(str(error).split())[:300]
         raise MedvitError(f"{path} is damaged, or is not this network's weights: {reason}") from None
+    return network.to(device).eval()
+
+
+def load_matched(network: nn.Module, path: str, device: torch.device, match: Match) -> nn.Module:
+    """The network with another run's weights, ready to predict."""
+    load_pretrained(network, path, match)
     return network.to(device).eval()
 
 

@@ -14,6 +14,7 @@ from medvit.networks import inflate, remap
 from medvit.networks.architecture import KEY, Architecture, pack, unpack
 from medvit.networks.backbone import Backbone
 from medvit.networks.factory import create_model
+from medvit.networks.matching import READS_IMAGE, WRITES_OUTPUT, Match, rearrange
 from medvit.networks.presets import PRESETS
 from medvit.networks.remap import PATCHES, POSITIONS, TOKEN, Remapped
 from medvit.networks.sources import Weights, read_checkpoint
@@ -24,10 +25,6 @@ OPTIONAL = re.compile(
 )
 BASELINE_OPTIONAL = re.compile(
     r"(out|output_block|conv_final\.2|class_layers\.out|fc|.*\.norm_cross_attn|.*\.cross_attn)\."
-)
-READS_IMAGE = re.compile(
-    r"((backbone\.stem|detail)\.layers\.0\.conv|swinViT\.patch_embed\.proj|convInit\.conv|features\.conv0|conv1"
-    r"|(encoder1\.layer|input_block|skip_layers\.downsample)\.conv[13]\.conv)\.weight"
 )
 UNETR_PATCHES, UNETR_POSITIONS = "vit.patch_embedding.patch_embeddings.", "vit.patch_embedding.position_embeddings"
 ADAPTABLE = ("norm_eps", "patch")  # recorded, but free to differ
@@ -49,14 +46,20 @@ class LoadReport:
         return "\n".join([f"Loaded {len(self.loaded)} tensors.", *lines, *self.notes])
 
 
-def load_pretrained(network: nn.Module, source: str) -> LoadReport:
-    """Load a file, a medvit run, or a Hugging Face folder or name. After an error the network is unchanged."""
+def load_pretrained(network: nn.Module, source: str, match: Match | None = None) -> LoadReport:
+    """Load a file, a medvit run, or a Hugging Face folder or name. After an error the network is unchanged.
+
+    Without a `match`, channels and outputs correspond by their place.
+    """
     if isinstance(network, Backbone):
         network = nn.ModuleDict({"backbone": network})
     state = network.state_dict()
     try:
         checkpoint = read_checkpoint(str(source))
         weights = {k: v.float() if v.is_floating_point() else v for k, v in checkpoint.weights.items()}
+        if match is not None:
+            _check_outputs(weights, match)
+            weights = rearrange(weights, state, match)
         if KEY in state:
             fitted, report = _fit_backbone(remap.remap(weights, checkpoint.config), state, network)
             if "classification_head.0.weight" in weights and "head.weight" in fitted and not network.tanh:
@@ -72,6 +75,15 @@ def load_pretrained(network: nn.Module, source: str) -> LoadReport:
         raise MedvitError(f"pretrained: {source}: {error}") from error.__cause__
     network.load_state_dict({**state, **fitted})
     return report
+
+
+def _check_outputs(weights: Weights, match: Match) -> None:
+    moved = any(index not in (None, place) for place, index in enumerate(match.outputs))
+    if moved and not any(map(WRITES_OUTPUT.fullmatch, weights)):
+        raise MedvitError(
+            "its classes are in another order, and medvit cannot find the last layer of a network of your own. "
+            "Number the classes as the parent does."
+        )
 
 
 def _fit_backbone(source: Remapped, state: Weights, network: nn.Module) -> tuple[Weights, LoadReport]:

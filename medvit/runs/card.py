@@ -9,6 +9,7 @@ from medvit.io.documents import read_text
 from medvit.metrics.headlines import as_score
 from medvit.reports.markdown import escape
 from medvit.runs.folder import RunFolder
+from medvit.runs.lineage import Ancestor, lineage_of
 from medvit.tasks.results import task_of_summary
 
 ONNX_HEADING = "\n## ONNX\n"
@@ -22,6 +23,29 @@ def describe_score(summary: Mapping[str, Any]) -> str:
     interval = summary.get(f"{key}_interval")
     spread = f" (95% interval {as_score(interval[0])} to {as_score(interval[1])})" if interval else ""
     return f"{name} {as_score(summary[key])}{spread} on {summary['cases']} cases."
+
+
+def _describe_ancestor(ancestor: Ancestor) -> str:
+    if "task" in ancestor:
+        text = f"{ancestor['model']} for {ancestor['task']}"
+        if "steps" in ancestor:
+            text += f", {ancestor['cases']} cases, {ancestor['steps']:,} steps, {ancestor['minutes']:.1f} minutes"
+    else:
+        text = ancestor.get("name", "Weights from a file")
+    text += f", SHA-256 {ancestor['sha256'][:12]}" if "sha256" in ancestor else ""
+    return escape(text) + (". Its training scans are unknown." if ancestor["training_images"] is None else ".")
+
+
+def _lineage(folder: RunFolder, summary: Mapping[str, Any]) -> str:
+    if not (lineage := lineage_of(folder)):
+        return ""
+    listed = "".join(f"{i}. {_describe_ancestor(each)}\n" for i, each in enumerate(lineage, 1))
+    if parent := summary.get("parent"):
+        headline = folder.task.headline
+        old, now = (as_score(parent[prefix + headline.key]) for prefix in ("", "child_"))
+        listed += "\nOn the validation cases, for what both predict, "
+        listed += f"the parent's {headline.name} is {old} and this model's is {now}.\n"
+    return f"\n## Lineage\n\nTraining started from the first of these, and each from the next.\n\n{listed}"
 
 
 def write_card(folder: RunFolder, summary: Mapping[str, Any]) -> None:
@@ -45,7 +69,7 @@ A MONAI bundle trained with medvit. It is for research, and is not a medical dev
 | Training | {training["cases"]} cases, {training["steps"]:,} steps, {training["minutes"]:.1f} minutes |
 | Weights | {training["weights"]} |
 | Validation | {escape(scored)} |{tested}
-
+{_lineage(folder, summary)}
 ## Use
 
 With medvit installed, and `BUNDLE` for this bundle's folder:

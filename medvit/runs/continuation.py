@@ -30,7 +30,7 @@ def choices_in(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> Choice
 def changed_choices(folder: RunFolder, config: Mapping[str, Any], chosen: Choices) -> list[str]:
     """A line for each choice, made now or when the run began, on which `config` and the run disagree."""
     stored = read_yaml(folder.configs / "train.yaml")
-    earlier = read_yaml(folder.choices) if folder.choices.is_file() else _format_1_choices(stored)
+    earlier = stored_choices(folder)
     changes = []
     for key in {**earlier, **chosen}:
         name = key.removeprefix("+")
@@ -39,6 +39,12 @@ def changed_choices(folder: RunFolder, config: Mapping[str, Any], chosen: Choice
         if not repeated and not _same(name, then, now):
             changes.append(f"{name}: {reprlib.repr(then)} then, {reprlib.repr(now)} now")
     return list(dict.fromkeys(changes))
+
+
+def stored_choices(folder: RunFolder) -> Choices:
+    if folder.choices.is_file():
+        return read_yaml(folder.choices)
+    return _format_1_choices(read_yaml(folder.configs / "train.yaml"))
 
 
 def _format_1_choices(stored: Mapping[str, Any]) -> Choices:

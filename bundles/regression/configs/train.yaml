@@ -27,8 +27,9 @@ plan_file: null  # an edited plan.json, used in place of planning
 # --- Model ---
 model: auto  # a preset's name; auto is iformer_tiny, or iformer_nano with windows
 model_args: {}  # replaces arguments of the preset
-pretrained: null  # starting weights: a file, a run folder or a Hugging Face name
+pretrained: null  # starting weights: a file, a Hugging Face name, or a run, whose model and plan auto then follows
 freeze_backbone: false  # train only the head or decoder
+freeze_norms: auto  # keep BatchNorm's statistics; auto does in a short run from a parent that knows the task
 layer_decay: 1.0  # each block learns at this multiple of the next one's rate
 
 # --- Budget ---
@@ -42,9 +43,9 @@ seed: 0  # decides the starting weights, the samples and the augmentation, but n
 batch_size: auto  # per process and accumulation step; auto is from 4 to 16, by the input's size
 accumulation_steps: 1  # batches per optimiser step
 optimizer_type: auto  # adamw or muon; auto is the preset's
-learning_rate: auto  # the peak rate; auto is the preset's
+learning_rate: auto  # the peak rate; auto is the preset's, or less from a parent that knows the task
 weight_decay: auto  # auto is the preset's
-warmup: 0.05  # the share of the budget over which the rate rises
+warmup: auto  # the share of the budget over which the rate rises; auto is 0.05, or 0.2 from a parent
 max_grad_norm: 1.0  # gradients are clipped to this norm; null for no clipping
 ema_decay: 0.0  # above 0, a moving average of the weights is validated and handed back
 final_weights: last  # or best, which lets the validation cases pick and so flatters their score
@@ -98,6 +99,7 @@ network:
   network: "@network_def"
   device: "@device"
   pretrained: "@pretrained"
+  match: $@experiment.match
   freeze_backbone: "@freeze_backbone"
   activation_checkpointing: "@activation_checkpointing"
 loss: {_target_: medvit.tasks.regression.training.RegressionLoss}
@@ -172,6 +174,7 @@ train:
     max_grad_norm: "@max_grad_norm"
     compile: "@compile"
     may_split: $@experiment.batch_is_planned
+    freeze_norms: "@freeze_norms"
     seed: "@seed"
     train_handlers: "@train::handlers"
 
