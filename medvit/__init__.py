@@ -79,6 +79,13 @@ def doctor(output: Place = "medvit-doctor.json", device: str = "auto", minutes: 
     return doctor(Path(output), device, minutes)
 
 
+def cache(cache_dir: Place | None = None, clear: bool = False, keep_gb: float | None = None) -> Any:
+    """What the cache holds, as fields and as `text()`, after any clearing. What running jobs hold stays."""
+    from medvit.commands.cache import cache
+
+    return cache(None if cache_dir is None else Path(cache_dir), clear, keep_gb)
+
+
 def init(folder: Place) -> None:
     """Write the bundles and experiments into a folder, for editing."""
     from medvit.commands.init import copy_out

@@ -119,6 +119,16 @@ def doctor(
 
 
 @app.command()
+def cache(
+    cache_dir: Annotated[Path | None, typer.Option("--cache_dir", help="If not the usual one.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that no running job holds.")] = False,
+    keep_gb: Annotated[float | None, typer.Option("--keep_gb", help="Keep only the most recently used.")] = None,
+) -> None:
+    """Show the cache of prepared cases, or clear it."""
+    print(medvit.cache(cache_dir, clear, keep_gb).text())
+
+
+@app.command()
 def init(folder: Path) -> None:
     """Copy the bundles and experiments into a folder, for editing."""
     medvit.init(folder)

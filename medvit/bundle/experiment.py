@@ -47,6 +47,7 @@ class Experiment:
         if request is None:
             raise MedvitError("The bundle's initialize step has not run. Use `python -m monai.bundle run`.")
         self.request = request
+        self.cache: Cache | None = None
         asked = request.settings
         self.task = task_for(asked)
         find_preset(asked.model, self.task.head)
@@ -156,7 +157,10 @@ class Experiment:
         steps = with_dependencies(self.config, ["preprocessing"], stop=["plan"])
         named = re.sub(r"(_target_': ')medvit\.[\w.]+\.", r"\1medvit.", ascii(steps))  # a class may move
         cases = [self.cases[name] for name in (*self.split.train, *self.split.val)]
-        cache = Cache(self.settings.cache, cases, self.facts, preprocessing, (named, self.plan.preprocessing_key()))
+        recipe = named, self.plan.preprocessing_key()
+        cache = self.cache = Cache(
+            self.settings.cache, cases, self.facts, preprocessing, recipe, self.settings.cache_gb
+        )
         if not self.folder.finished:
             with stopping_at_once():
                 if built := ranks.on_first(cache.build):

@@ -213,6 +213,7 @@ class TrainingSettings(LabelledSettings, frozen=True):
     ]
     val_interval: Annotated[Count, OR_AUTO]
     compile: Annotated[bool, or_word(AUTO, "graphs")]
+    cache_gb: Annotated[Positive | None, OR_NULL] = None
     cache_on_device: Annotated[bool, OR_AUTO] = False
     activation_checkpointing: bool
     num_workers: Annotated[Natural, OR_AUTO]

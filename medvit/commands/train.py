@@ -49,6 +49,8 @@ def run_training(experiment: Experiment, trainer: Trainer) -> Path:
         checkpointer.attach(trainer)
         checkpointer.train()
         trainer.check_ending()
+        if experiment.cache is not None:
+            experiment.cache.release()  # scoring reads the files themselves
         ranks.on_first(lambda: save_tensors(trainer.weights.final_weights(), folder.weights))
         with staged_eval(folder) as staging:
             said = _predict_validation(experiment, staging) if experiment.split.val else []

@@ -1,13 +1,18 @@
 """Preprocessed volumes on disk, keyed by their content and by how they were prepared."""
 
+import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from medvit.atomic import atomic_path
+from medvit.console import say, warn
 from medvit.data.case import Case
+from medvit.data.eviction import GB, Hold, trim
 from medvit.data.parallel import map_cases
 from medvit.data.survey import Facts, digest
 
@@ -21,12 +26,20 @@ class Cache:
     Args:
         transform: takes `{"case": case}` to a dictionary with `image` and perhaps `label`.
         recipe: anything whose change must rebuild the entries.
+        max_gb: building removes the folder's least recently used entries to stay within this, but none that is held.
     """
 
     def __init__(
-        self, folder: Path, cases: Sequence[Case], facts: Mapping[str, Facts], transform: Callable, recipe: object
+        self,
+        folder: Path,
+        cases: Sequence[Case],
+        facts: Mapping[str, Facts],
+        transform: Callable,
+        recipe: object,
+        max_gb: float | None = None,
     ) -> None:
-        self.folder, self.transform = folder / "volumes", transform
+        self.folder, self.transform, self.max_gb = folder / "volumes", transform, max_gb
+        self._release: Callable[[], object] | None = None
         self.cases = {case.id: case for case in cases}
         shared = digest(CACHE_VERSION, recipe)
         self.keys = {
@@ -35,10 +48,43 @@ class Cache:
         }
 
     def build(self) -> int:
-        """Preprocess what is missing or damaged, and return how many cases that was."""
+        """Preprocess what is missing or damaged, and return how many cases that was. The entries are then held."""
+        if self._release is None:
+            with suppress(OSError):  # a cache that is complete may be read-only
+                self._release = weakref.finalize(self, Hold(self.folder.parent, list(self.keys.values())).release)
         missing = [name for name in self.cases if not self._is_whole(name)]
-        map_cases(self._write, missing, "Preparing")
+        if missing:
+            self._write(missing[0])  # its size tells how much room to make for the others
+            self._trim(
+                (len(missing) - 1) * sum(f.stat().st_size for f in self.folder.glob(f"{self.keys[missing[0]]}.*"))
+            )
+        map_cases(self._write, missing[1:], "Preparing")
+        if (left := self._trim(0)) > (self.max_gb or math.inf) * GB:
+            warn(
+                f"The cache takes {left / GB:.3g} GB, more than cache_gb, {self.max_gb:g}, since running jobs need "
+                f"all of that. Raise cache_gb, or free {self.folder.parent} afterwards with medvit cache --clear."
+            )
         return len(missing)
+
+    def release(self) -> None:
+        """Other jobs may remove the entries from now on, as they may once this object or its process is gone."""
+        if self._release is not None:
+            self._release()
+        self._release = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_release": None}  # a loader process counts on its parent's hold
+
+    def _trim(self, room_bytes: int) -> int:
+        """Returns the bytes that are left."""
+        if self.max_gb is None or self._release is None:
+            return 0
+        removed, left = trim(self.folder.parent, self.max_gb * GB - room_bytes)
+        if removed:
+            say(
+                f"Removed the least recently used {removed / GB:.3g} GB from the cache, as cache_gb is {self.max_gb:g}."
+            )
+        return left
 
     def load(self, name: str, part: str) -> np.ndarray:
         # Copy-on-write leaves the file as safe as read-only would, and torch takes no read-only array.

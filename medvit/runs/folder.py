@@ -22,7 +22,7 @@ from medvit.tasks.task import REGISTRY, Task, task_of_plan
 LOCK = ".medvit.lock"
 LOCK_WAIT_SECONDS = 6  # a killed job's loader processes hold the lock for up to 5
 # These may change when a run is resumed. The data are compared by their fingerprint, and the plan by its content.
-MACHINE_KEYS = ("device", "precision", "num_workers", "cache_dir", "cache_on_device", "compile")
+MACHINE_KEYS = ("device", "precision", "num_workers", "cache_dir", "cache_gb", "cache_on_device", "compile")
 FREE_KEYS = (
     *MACHINE_KEYS,
     *("bundle_root", "dataset_dir", "output_dir", "plan_file", "checkpoint_minutes"),

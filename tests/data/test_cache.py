@@ -1,9 +1,11 @@
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import medvit
 from medvit.bundle.workflows import open_training
 from tests import synthetic
 from tests.plans import open_cache, plan_with, save_case
@@ -80,3 +82,56 @@ def test_folds_share_entries_a_new_transform_does_not_and_the_data_set_is_only_r
     assert [path.stat().st_ctime_ns for path in paths] == before
     for path in paths:
         path.chmod(0o755)
+
+
+def test_the_least_recently_used_go_first_and_never_what_is_held(tmp_path, cases, capsys):
+    def built(index, max_gb=None):
+        cache = open_cache(tmp_path / "cache", cases[index : index + 1], plan_with())
+        cache.max_gb = max_gb
+        cache.build()
+        return cache
+
+    def kept(*caches):
+        return [bool(list(cache.folder.glob(f"{next(iter(cache.keys.values()))}.*"))) for cache in caches]
+
+    held, again, idle = map(built, range(3))
+    again.release(), idle.release()
+    for age, cache in zip((300, 200, 100), (held, again, idle), strict=True):
+        for path in cache.folder.glob(f"{next(iter(cache.keys.values()))}.*"):
+            os.utime(path, (0, path.stat().st_mtime - age))
+    built(1).release()
+    limit = 1.15 * medvit.cache(tmp_path / "cache").size_gb
+    new = built(3, limit)
+    assert kept(held, again, idle, new) == [True, True, False, True]
+    assert medvit.cache(tmp_path / "cache").size_gb <= limit and "Warning" not in capsys.readouterr().err
+    built(3, 1e-9)
+    assert kept(held, again, new) == [True, False, True] and "more than cache_gb" in capsys.readouterr().err
+    assert pickle.loads(pickle.dumps(held)).load("a", "image").any()
+
+
+def test_the_command_clears_what_a_dead_job_held_and_nothing_else(tmp_path, cases, command):
+    folder = tmp_path / "cache"
+    running, dead = (open_cache(folder, part, plan_with()) for part in (cases[:1], cases[1:]))
+    running.build(), dead.build()
+    left = {path: path.read_bytes() for path in (folder / "held").iterdir()}
+    dead.release()
+    for path in left.keys() - set((folder / "held").iterdir()):  # its files, without the lock on them
+        path.write_bytes(left[path])
+    mine = [folder / "notes.txt", folder / "volumes" / "atlas.npy"]
+    for path in mine:
+        path.touch()
+    status, printed = command("cache", cache_dir=folder)
+    assert status == 0 and "4 prepared" in printed and "hold 1 of them" in printed
+    assert "holds 1 prepared" in command("cache", "--clear", cache_dir=folder)[1]
+    assert running.build() == 0 and all(path.exists() for path in mine)
+    del running
+    assert medvit.cache(folder, clear=True).size_gb == 0
+    assert command("cache", cache_dir=tmp_path / "typo")[0] == command("cache", cache_dir=folder, keep_gb=-1)[0] == 2
+
+
+def test_training_takes_its_limit_from_the_settings(tmp_path, cases):
+    open_cache(tmp_path / "cache", cases, plan_with(spacing=(2, 2, 2))).build()
+    data = synthetic.segmentation_data(tmp_path / "new", cases=5)
+    folders = {"dataset_dir": data, "cache_dir": tmp_path / "cache", "output_dir": tmp_path / "run"}
+    cache = open_training([], {**folders, **synthetic.QUICK, "cache_gb": 1e-6}).parser.get_parsed_content("cache")
+    assert medvit.cache(cache.folder.parent).cases == medvit.cache(cache.folder.parent).held_cases == 5

@@ -61,6 +61,7 @@ precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, 
 compile: auto  # true, false or graphs; auto compiles where medvit doctor found that it repays its start-up
 activation_checkpointing: false  # recompute each block in the backward pass, to save memory
 num_workers: auto  # loader processes; auto is none on a CPU, and for a GPU as many as keep it busy
+cache_gb: 50  # the size of cache_dir, beyond which the least recently used cases go; null for no limit
 cache_on_device: auto  # keep the prepared cases on the GPU; auto does where they fit and num_workers is auto
 checkpoint_minutes: 10  # save at least this often
 bundle_root: .  # MONAI requires it; training does not read it
