@@ -39,6 +39,7 @@ def score_parent(experiment: Experiment, staging: Path) -> Rows:
     settings = {key: theirs[key] for key in own if same_labels or not isinstance(theirs[key], list)}
     weights = {"network": "@network_def", "path": literal(str(parent.weights)), "device": "@device", "match": match}
     settings |= {
+        **experiment.task.validation_settings(),
         "plan": plan,
         "roi_size": list(plan.roi_size),
         "strides": list(map(list, plan.strides)),

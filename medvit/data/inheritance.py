@@ -88,6 +88,11 @@ def inherit_plan(make: Callable[[Wishes], Plan], wishes: Wishes, parent: Plan, p
         # The model has seen the parent's scans too, so a prediction need not warn of their like.
         update["seen_spacing"] = _spanning(plan.seen_spacing, parent.seen_spacing)
         update["seen_extent"] = plan.seen_extent and _spanning(plan.seen_extent, parent.seen_extent or plan.seen_extent)
+        update["seen_ml"] = plan.seen_ml | {
+            name: (min(both := [*parent.seen_ml[known], *plan.seen_ml.get(name, ())]), max(both))
+            for name, j in zip(plan.outputs, match.outputs, strict=True)
+            if j is not None and (known := parent.outputs[j]) in parent.seen_ml
+        }
         if wishes.mirror_axes is None:
             update |= _mirrors(plan, parent, match)
     return plan.model_copy(update=update)

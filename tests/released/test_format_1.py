@@ -111,6 +111,10 @@ def test_an_interrupted_run_ends_with_the_released_weights(stored, tmp_path, cap
     assert "Resuming from step 6" in capsys.readouterr().out
     assert_identical(saved_weights(run), saved_weights(folder / "finished"))
     assert (run / "configs/plan.json").read_text() == (folder / "finished/configs/plan.json").read_text()
+    if "largest_component" in settings:
+        tuned = shutil.copytree(folder / "tuned_interrupted", tmp_path / "tuned")
+        medvit.train(output_dir=tuned, pretrained=folder / "finished", spacing=2, **settings)
+        assert_identical(saved_weights(tuned), saved_weights(folder / "tuned"))
 
 
 def test_a_finished_run_is_left_alone(stored):

@@ -28,3 +28,8 @@ cross_validate([], {**settings, "num_folds": 2, "output_dir": folder / "cv"})
 medvit.predict(folder / "cv", data, folder / "cv_predictions")
 (folder / "cv_interrupted").mkdir()
 shutil.copytree(folder / "cv" / "fold_0", folder / "cv_interrupted" / "fold_0")
+
+if "largest_component" in settings:  # for one task, with a plan that is not the parent's
+    tuned = medvit.train(output_dir=folder / "tuned", pretrained=run, spacing=2, **settings)
+    shutil.copytree(tuned, folder / "tuned_interrupted", ignore=shutil.ignore_patterns("eval", "models", "docs"))
+    max((folder / "tuned_interrupted" / "checkpoints").iterdir()).unlink()
