@@ -52,7 +52,7 @@ wheels: $(INSTALLED)
 test-lowest: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	test -d $(LOWEST) || $(BIN)/uv venv --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[fast,onnx,test]'
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[fast,onnx,test,tune]'
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs
 
 # MONAI Label and MONAI Deploy, in an environment that borrows torch and the rest from .venv. Holoscan needs the stack.

@@ -28,7 +28,9 @@ def fine_tune(parent: RunFolder, seed: int, scored: int, **settings: Any) -> dic
     with tempfile.TemporaryDirectory() as folder:
         data, run = Path(folder) / "data" / "dataset.json", Path(folder) / "run"
         write_json(data, {"labels": names, "training": listed[:CASES], "validation": listed[CASES:][:scored]})
-        budget = {} if "max_minutes" in settings else {"max_epochs": 1, "iterations_per_epoch": STEPS}
+        budget = (
+            {} if "max_minutes" in settings else {"max_epochs": 1, "iterations_per_epoch": STEPS, "val_interval": 2}
+        )
         medvit.train(dataset_dir=data, output_dir=run, pretrained=parent.root, seed=seed, **budget | settings)
         return read_json(run / "eval" / "summary.json")["parent"]
 

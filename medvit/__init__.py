@@ -30,6 +30,19 @@ def cv(*experiments: Place, **settings: Any) -> Path:
     return cross_validate(experiments, settings)
 
 
+def tune(*experiments: Place, **settings: Any) -> Path:
+    """Search settings within `max_minutes`. Returns `output_dir`, which holds best.yaml."""
+    from importlib.util import find_spec
+
+    from medvit.errors import MedvitError
+
+    if find_spec("optuna") is None:
+        raise MedvitError("A search needs optuna. Install medvit's tune extra: pip install 'medvit[tune]'")
+    from medvit.commands.tune import tune
+
+    return tune(experiments, settings)
+
+
 def inspect(data: Place, *experiments: Place, **settings: Any) -> None:
     """Check every file, and print a summary of the data and the plan."""
     from medvit.commands.inspect import inspect_data

@@ -12,7 +12,7 @@ from medvit.bundle.arguments import split_settings
 from medvit.bundle.exits import explain_error
 from medvit.errors import MedvitError
 
-OPEN_ENDED = ("train", "cv", "inspect", "predict", "evaluate", "explain")  # take any `--key value` setting
+OPEN_ENDED = ("train", "cv", "tune", "inspect", "predict", "evaluate", "explain")  # take any `--key value` setting
 
 app = typer.Typer(
     help="Train 3D transformers on CT and MRI volumes, as MONAI bundles.",
@@ -59,6 +59,15 @@ def cv(context: typer.Context, experiments: Experiments = None) -> None:
     from medvit.commands.cv import cross_validate
 
     cross_validate(experiments or [], _parse(context.obj))
+
+
+@app.command(options_metavar="--dataset_dir DATA --output_dir OUT --max_minutes M [--key value]...")
+def tune(context: typer.Context, experiments: Experiments = None) -> None:
+    """Search settings within a budget, and write best.yaml.
+
+    Its own settings: --space FILE, --trial_minutes, --trials. All others are those of train.
+    """
+    medvit.tune(*experiments or [], **_parse(context.obj))
 
 
 @app.command(options_metavar="[--output_dir OUT] [--key value]...")

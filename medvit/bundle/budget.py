@@ -170,7 +170,12 @@ class _Planner:
         budget = Budget(choices | {"max_epochs": self.max_epochs, "iterations_per_epoch": self.per_epoch})
         budget.reasons, budget.sample_size = list(self.sampling.reasons), self.size
         self._check_stages()
-        if self.request.uses_preset and self.steps > FEW_STEPS and not self.request.follows:
+        if (
+            self.request.uses_preset
+            and self.steps > FEW_STEPS
+            and self.request.times_steps
+            and not self.request.follows
+        ):
             budget.speed = self._speed(model)
             # Where the steps run out before the minutes, no choice depends on a clock.
             self.timed = self._full_steps(budget.speed) < self.steps

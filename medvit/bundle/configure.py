@@ -47,6 +47,7 @@ class Request(Generic[Kind]):
         changes: how those disagree with the run that `output_dir` already holds.
         follows: the run whose stored config and plan have taken the place of today's.
         inherited: what `config` has taken from the run that `pretrained` names.
+        times_steps: whether the budget times the device. It need not where all that follows from that is set.
     """
 
     settings: Kind
@@ -56,6 +57,7 @@ class Request(Generic[Kind]):
     changes: Sequence[str] = ()
     follows: RunFolder | None = None
     inherited: Mapping[str, Any] = field(default_factory=dict)
+    times_steps: bool = True
 
     @property
     def uses_preset(self) -> bool:
