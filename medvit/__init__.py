@@ -23,6 +23,11 @@ def train(*experiments: Place, **settings: Any) -> Path:
     return train(experiments, settings)
 
 
+def pretrain(*experiments: Place, **settings: Any) -> Path:
+    """`train` with `task: pretraining`. Returns the run folder, which is a `pretrained` for any task."""
+    return train(*experiments, **{"task": "pretraining", **settings})
+
+
 def cv(*experiments: Place, **settings: Any) -> Path:
     """Train every fold, pool their scores, and make an ensemble. Returns its folder."""
     from medvit.commands.cv import cross_validate
@@ -55,6 +60,13 @@ def predict(run: Place, input: Place, output_dir: Place, **settings: Any) -> Pat
     from medvit.bundle.workflows import apply_run
 
     return apply_run("inference", run, {**settings, "dataset_dir": input, "output_dir": output_dir})
+
+
+def embed(run: Place, input: Place, output_dir: Place, **settings: Any) -> Path:
+    """Write features.csv, with a row for each scan, from any trained run. Returns `output_dir`."""
+    from medvit.commands.embed import embed
+
+    return embed(Path(run), {**settings, "dataset_dir": input, "output_dir": output_dir})
 
 
 def evaluate(run: Place, dataset_dir: Place, output_dir: Place, **settings: Any) -> Path:

@@ -12,7 +12,8 @@ from medvit.bundle.arguments import split_settings
 from medvit.bundle.exits import explain_error
 from medvit.errors import MedvitError
 
-OPEN_ENDED = ("train", "cv", "tune", "inspect", "predict", "evaluate", "explain")  # take any `--key value` setting
+# These take any `--key value` setting.
+OPEN_ENDED = ("train", "pretrain", "cv", "tune", "inspect", "predict", "embed", "evaluate", "explain")
 
 app = typer.Typer(
     help="Train 3D transformers on CT and MRI volumes, as MONAI bundles.",
@@ -53,6 +54,12 @@ def train(context: typer.Context, experiments: Experiments = None) -> None:
     train.train(experiments or [], _parse(context.obj))
 
 
+@app.command(options_metavar="--dataset_dir SCANS --output_dir RUN [--key value]...")
+def pretrain(context: typer.Context, experiments: Experiments = None) -> None:
+    """Learn from scans without labels, for train --pretrained RUN."""
+    medvit.pretrain(*experiments or [], **_parse(context.obj))
+
+
 @app.command(options_metavar="--dataset_dir DATA --output_dir RUN [--key value]...")
 def cv(context: typer.Context, experiments: Experiments = None) -> None:
     """Train every fold, pool their scores, and make an ensemble."""
@@ -84,6 +91,14 @@ def predict(context: typer.Context, run: Run, input: Path) -> None:
     from medvit.bundle import workflows
 
     workflows.apply_run("inference", run, {**_parse(context.obj), "dataset_dir": input})
+
+
+@app.command(options_metavar="--output_dir OUT [--key value]...")
+def embed(context: typer.Context, run: Run, input: Path) -> None:
+    """Write a run's features of each scan to features.csv."""
+    from medvit.commands import embed
+
+    embed.embed(run, {**_parse(context.obj), "dataset_dir": input})
 
 
 @app.command(options_metavar="--dataset_dir DATA --output_dir OUT [--key value]...")

@@ -93,7 +93,7 @@ class Experiment:
     def match(self) -> Match | None:
         """How the channels and outputs correspond to those of the run that `pretrained` names."""
         parent = parent_of(self.settings.pretrained)
-        return parent and match_plans(self.plan, parent.plan)
+        return None if parent is None else match_plans(self.plan, parent.plan)
 
     @property
     def scores_parent(self) -> bool:

@@ -119,7 +119,7 @@ def describe(
     same = [
         f"{key}: {str(value).lower()}" if isinstance(value, str | bool) else key for key, value in inherited.items()
     ]
-    reasons, warnings = [], []
+    reasons, warnings = list[str](), list[str]()
     for key, unit in (("spacing", " mm"), ("roi_size", "")):
         if getattr(plan, key) == getattr(parent, key):
             same.append(f"{key}: {times(getattr(plan, key))}{unit}")

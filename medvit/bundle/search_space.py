@@ -86,7 +86,7 @@ def to_settings(space: Space, params: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_params(space: Space, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the settings that lie in the space."""
-    params = {}
+    params: dict[str, Any] = {}
     for key, values in space.items():
         value = settings.get(key)
         if isinstance(values, list):

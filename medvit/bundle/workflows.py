@@ -12,8 +12,8 @@ from monai.bundle import ConfigWorkflow
 from monai.bundle.utils import merge_kv
 
 from medvit.bundle.exits import plain_errors
-from medvit.bundle.selection import as_spellings, select_unchecked
 from medvit.bundle.finetuning import more_minutes
+from medvit.bundle.selection import as_spellings, select_unchecked
 from medvit.bundle.settings import COLUMN_KEYS, TEXT_KEYS, column_list
 from medvit.bundle.stock import OPENING
 from medvit.console import silenced

@@ -60,7 +60,7 @@ def _merged(overlays: list[Mapping[str, Any]]) -> dict[str, Any]:
     for key, value in (pair for overlay in overlays for pair in overlay.items()):
         earlier = merged.pop(key, None)
         if str(key).startswith("+") and isinstance(earlier, list | dict) and type(value) is type(earlier):
-            value = [*earlier, *value] if isinstance(earlier, list) else earlier | value
+            value = [*earlier, *value] if isinstance(earlier, list) else {**earlier, **dict(value)}
         merged[key] = value
     return merged
 
@@ -162,6 +162,7 @@ class Search:
 
             own = {"output_dir": self.store.folder_of(trial.number), "seed": seed + (role == REPEAT)}
             settings = {**self.chosen, **self.pinned, **values, **own, "max_minutes": self.minutes}
+            attributes: dict[str, Any]
             try:
                 outcome = run_trial(settings, self.times_steps, should_stop)
                 if outcome.score is None:

@@ -56,8 +56,8 @@ class Mark:
     """An object in a table of boxes: its class's mask value, its centre and size in RAS mm, and its line there."""
 
     value: int
-    centre: tuple[float, ...]
-    size: tuple[float, ...]
+    centre: tuple[float, float, float]
+    size: tuple[float, float, float]
     line: int = field(default=0, compare=False, repr=False)
 
 

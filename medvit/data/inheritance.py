@@ -17,7 +17,7 @@ MAX_SHIFT = 0.5  # of the span of the parent's intensities, beyond which scans a
 
 def match_plans(plan: Plan, parent: Plan) -> Match:
     outputs = _match_outputs(plan, parent)
-    background = bool(plan.label_values) and not plan.regions and outputs[:1] == [0]
+    background = bool(plan.label_values) and not (plan.regions or plan.targets) and outputs[:1] == [0]
     return Match(_match_channels(plan.channels, parent.channels), outputs, background)
 
 

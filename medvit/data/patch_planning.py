@@ -22,11 +22,11 @@ def plan_segmentation(
 ) -> dict[str, Any]:
     """`cases` are those for training. Only the list of classes looks at all the `facts`."""
     labels = _mask_labels(manifest, facts, cases)
-    crop = _crop_pays(cases) if crop is None else crop
+    crop = crop_pays(cases) if crop is None else crop
     spacing = typical_spacing(cases, wishes)
     if wishes.spacing is None:
         spacing = _affordable_spacing(spacing, cases, crop, wishes.scan_voxels)
-    spacing, roi_size = _patch_grid(np.array([kept_extent(case, False) for case in cases]), spacing, wishes)
+    spacing, roi_size = patch_grid(np.array([kept_extent(case, False) for case in cases]), spacing, wishes)
     named = dict(zip(labels["label_values"][1:], labels["classes"][1:], strict=True))
     axes, pairs = wishes.mirror_axes, [] if manifest.regions else mirror_pairs(cases, named)
     if axes is None:
@@ -53,7 +53,7 @@ def _mask_labels(manifest: Manifest, facts: Mapping[str, Facts], training: Seque
     }
 
 
-def _crop_pays(cases: Sequence[Facts]) -> bool:
+def crop_pays(cases: Sequence[Facts]) -> bool:
     """Not where any training label lies outside the body, as one that is drawn in the air around it does."""
     share = np.mean([math.prod(case.body or case.shape) / math.prod(case.shape) for case in cases])
     return bool(share < MAX_BODY_SHARE) and not any(case.outside_body for case in cases)
@@ -71,7 +71,7 @@ def _affordable_spacing(spacing: np.ndarray, cases: Sequence[Facts], crop: bool,
     return np.maximum(spacing, least)
 
 
-def _patch_grid(extents: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> tuple[np.ndarray, list[int]]:
+def patch_grid(extents: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> tuple[np.ndarray, list[int]]:
     """A patch of up to 96³ voxels that is near a cube in millimetres, and no larger than the median scan."""
     if wishes.roi_size is not None:
         return spacing, list(wishes.roi_size)

@@ -43,7 +43,7 @@ class Target(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     name: str
     mean: float = 0.0
-    std: float = Field(1.0, gt=0)
+    std: float = Field(default=1.0, gt=0)
 
 
 class Plan(BaseModel, frozen=True, extra="forbid"):

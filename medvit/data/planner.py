@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from medvit.data.body import AIR_HU
 from medvit.data.case import Manifest
-from medvit.data.patterns import channel_name, modality_named
+from medvit.data.patterns import channel_name
 from medvit.data.plan import Channel, Plan
 from medvit.data.survey import QUANTILES, Facts
 from medvit.errors import MedvitError, describe_invalid
@@ -20,7 +20,6 @@ from medvit.networks.grids import halvings, product
 ROI_LENGTH = 96
 THICK = 3  # an axis this many times coarser than the finest counts as thick slices
 TISSUE_HU = 8000  # the most
-SUV = 0.1, 100  # the span of a scan's 99.5th percentile; in Bq/ml it is thousands
 
 
 @dataclass(frozen=True)
@@ -111,8 +110,6 @@ def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] 
         low, high = ranges[:, i, 0], ranges[:, i, 2]
         hounsfield = -4100 < np.median(low) < AIR_HU and np.median(high) < TISSUE_HU
         named = name.upper() in ("CT", "CTA", "CBCT")
-        if not kind and modality_named(name) == "PET" and low.min() > -1 and SUV[0] < high.min() <= high.max() < SUV[1]:
-            kind = "suv"
         kind = kind or ("ct" if named or (hounsfield and not name.upper().startswith("MR")) else "zscore")
         entry: dict[str, Any] = {"seen_low": (low.min(), low.max()), "seen_high": (high.min(), high.max())}
         if kind == "ct":

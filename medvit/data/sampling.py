@@ -75,7 +75,7 @@ class CachedVolumes(Dataset):
             return self._volume(name, "label").clone()
         if case.targets:
             return torch.tensor(self.plan.standardize(case.targets), dtype=torch.float32)
-        return torch.tensor(self.plan.classes.index(str(case.class_name)))
+        return torch.tensor(-1 if case.class_name is None else self.plan.classes.index(case.class_name))
 
 
 class _Stream(CachedVolumes):
@@ -143,7 +143,7 @@ class VolumeStream(_Stream):
             return self._whole(name)
         image, window = self._volume(name, "image"), np.array(self.window)
         start, margin = (rng.beta(2, 2, 3) * (roi - window)).round().astype(int), (window * MARGIN).astype(int)
-        patch = _cut(image, start - margin, window + 2 * margin, torch.float32, self._lowest(name))
+        patch = cut_patch(image, start - margin, window + 2 * margin, torch.float32, self._lowest(name))
         return {"case": name, "image": patch, "label": self._label(name)}
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
@@ -178,7 +178,8 @@ class PatchStream(_Stream):
         super().__init__(data, cache, plan, seed, transform)
         self.foreground, self.jitter = foreground, jitter
 
-    def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
+    def _place(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A patch's start and size, margin included, and each channel's value beyond the scan."""
         image = self._on_host(name, "image")
         air, slack = self._lowest(name) if self.plan.crop else np.zeros(len(image)), image.shape[1:] - roi
         lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
@@ -194,18 +195,21 @@ class PatchStream(_Stream):
             centres = np.minimum(np.maximum(starts + roi // 2, 0), np.subtract(image.shape[1:], 1))
             start = starts[(image[:, *centres.T] > air[:, None] + AIR_MARGIN).any(0).argmax()]
         margin = (roi * MARGIN).astype(int)
-        start, size = start - margin, roi + 2 * margin
+        return start - margin, roi + 2 * margin, air
+
+    def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
+        start, size, air = self._place(name, rng, roi)
         return {
             "case": name,
-            "image": _cut(self._volume(name, "image"), start, size, torch.float32, air),
+            "image": cut_patch(self._volume(name, "image"), start, size, torch.float32, air),
             "label": self._label_within(name, start, size),
         }
 
     def _label_within(self, name: str, start: np.ndarray, size: np.ndarray) -> Tensor:
-        return _cut(self._volume(name, "label"), start, size, torch.int16, np.zeros(1))
+        return cut_patch(self._volume(name, "label"), start, size, torch.int16, np.zeros(1))
 
 
-def _cut(volume: Tensor, start: np.ndarray, size: np.ndarray, dtype: torch.dtype, fill: np.ndarray) -> Tensor:
+def cut_patch(volume: Tensor, start: np.ndarray, size: np.ndarray, dtype: torch.dtype, fill: np.ndarray) -> Tensor:
     patch = volume.new_empty(len(volume), *size, dtype=dtype)
     low, high = np.maximum(start, 0), np.minimum(start + size, volume.shape[1:])
     if (high - low < size).any():

@@ -34,7 +34,7 @@ def _plain(inputs: Tensor) -> Tensor:
     return inputs.as_tensor() if isinstance(inputs, MetaTensor) else inputs
 
 
-def _with_flips(network: Any, plan: Plan, tta: bool) -> Any:
+def with_flips(network: Any, plan: Plan, tta: bool) -> Any:
     if not (tta and plan.mirror_axes):
         return network
     return FlipAverage(network, plan.mirror_axes, mirrored=plan.mirrored_classes, **plan.averaging)
@@ -64,7 +64,7 @@ class WholeInferer(Inferer):
         self.plan, self.tta = plan, tta
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:
-        return _with_flips(network, self.plan, self.tta)(_plain(inputs))
+        return with_flips(network, self.plan, self.tta)(_plain(inputs))
 
 
 class WindowInferer(SlidingWindowInferer):
@@ -131,7 +131,7 @@ class WindowInferer(SlidingWindowInferer):
             scans = [[slab.movedim(0, -1) for slab in self.slabs(scan[None], network)] for scan in inputs]
             return torch.cat([*itertools.chain(*scans)]).unflatten(0, (len(inputs), -1)).movedim(-1, 1)
         inputs, inside = self._prepare(inputs, network)
-        predict = self._predicting(_with_flips(network, self.plan, self.tta))
+        predict = self._predicting(with_flips(network, self.plan, self.tta))
         logits: Any = super().__call__(inputs, predict, device=self.device or self.sw_device)
         return logits[..., *inside]
 
@@ -140,7 +140,7 @@ class WindowInferer(SlidingWindowInferer):
 
         With many classes, the features are blended and the head comes last. It is linear, so the logits are the same.
         """
-        averaged = _with_flips(network, self.plan, self.tta)
+        averaged = with_flips(network, self.plan, self.tta)
         flips = averaged is not network
         # Runs of format 1 average the flips of each window before they blend it.
         if not has_wide_head(network) or (flips and self.plan.format_version == 1):

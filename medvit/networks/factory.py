@@ -14,6 +14,7 @@ from medvit.networks.classifier import Classifier
 from medvit.networks.detector import Detector
 from medvit.networks.grids import Size, per_axis
 from medvit.networks.presets import PRESETS, TASKS, USUAL_MODEL, Preset
+from medvit.networks.reconstructor import Reconstructor
 from medvit.networks.regressor import Regressor
 from medvit.networks.segmenter import Segmenter
 
@@ -23,13 +24,17 @@ HEADS: dict[str, Callable[..., nn.Module]] = {
     "classification": Classifier,
     "regression": Regressor,
     "detection": Detector,
+    "pretraining": Reconstructor,
 }
-SAME_PRESETS = {"regression": "classification", "detection": "segmentation"}
+SAME_PRESETS = {"regression": "classification", "detection": "segmentation", "pretraining": "segmentation"}
+NEED_A_BACKBONE = ("pretraining",)  # one of MONAI's networks cannot stand in for these heads
 MAX_HALVINGS = 6
 
 
 def list_models(task: str | None = None) -> list[str]:
     """Those that can carry this head. A backbone carries any that a user adds."""
+    if task in NEED_A_BACKBONE:
+        return [name for name, preset in PRESETS.items() if preset.family in BACKBONES]
     task = SAME_PRESETS.get(task or "", task)
     added = task not in TASKS
     return [

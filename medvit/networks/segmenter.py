@@ -98,6 +98,9 @@ class Segmenter(nn.Module):
     def forward(self, x: Tensor, head: bool = True) -> Tensor:
         """Without `head`, the features that it reads: with many classes they are far smaller than the logits."""
         stem_maps, blocks, _ = self.backbone.encode(x)
+        return self.decode(x, stem_maps, blocks, head)
+
+    def decode(self, x: Tensor, stem_maps: list[Tensor], blocks: list[Tensor], head: bool = True) -> Tensor:
         maps = [*self.detail(ops.channels_last(x)), *stem_maps, *blocks]
         decoded = None
         for merge, taps in zip(self.decoder, self.taps, strict=True):

@@ -220,6 +220,17 @@ class ViT(Backbone):
         maps = [tokens[:, self.prefix :].unflatten(1, grid) for tokens in hidden]
         return stem_maps, maps, hidden[-1][:, 0] if self.prefix else None
 
+    def encode_some(self, x: Tensor, kept: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The stem's maps, and each block's tokens when only the patches `kept`, (batch, count), go through them."""
+        stem_maps, x, rotation = self._embed(x)
+        first = torch.arange(self.prefix, device=kept.device).expand(kept.shape[0], -1)
+        index = torch.cat([first, kept + self.prefix], 1)
+        x = x.gather(1, index[..., None].expand(-1, -1, x.shape[2]))
+        rotation = rotation and (rotation[0][index][:, None], rotation[1][index][:, None])
+        hidden = [x := block(x, rotation) for block in self.blocks]
+        hidden[-1] = self.norm(x)
+        return stem_maps, [tokens[:, self.prefix :] for tokens in hidden]
+
     def encode_class_token(self, x: Tensor) -> Tensor:
         """`encode`'s class token. The last block leaves the other tokens out, unless a hook might read them."""
         _, x, rotation = self._embed(x)

@@ -97,8 +97,9 @@ def test_an_ordinary_step_reads_nothing_back(open_run, tmp_path, resident):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_detectors_step_reads_nothing_back(tiny_data, tmp_path):
-    settings = {"task": "detection", "device": "cuda", "precision": "bf16", "augmentation": "strong"}
+@pytest.mark.parametrize(("task", "backbone"), [("detection", "iformer"), ("pretraining", "vit")])
+def test_the_steps_of_other_tasks_read_nothing_back(tiny_data, tmp_path, task, backbone):
+    settings = {"task": task, "device": "cuda", "precision": "bf16", "augmentation": "strong", **BACKBONES[backbone]}
     run = Run(tiny_data["segmentation"], tmp_path / "run", max_epochs=1, iterations_per_epoch=5, **settings)
     run.at_step(3, lambda: torch.cuda.set_sync_debug_mode("error"))
     run.at_step(5, lambda: torch.cuda.set_sync_debug_mode("default"))

@@ -3,6 +3,7 @@
 
 bundle_root: .  # the run folder; by default the one that holds this file
 dataset_dir: null  # a scan, a DICOM series, a folder of them, or a manifest
+image_files: auto  # for each channel, a name or pattern in a case's folder, or a DICOM modality or description
 output_dir: null  # where results go
 overwrite: false  # replace results that are already in output_dir
 device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1

@@ -7,6 +7,8 @@ dataset_dir: null  # a data set folder or its manifest; never written to
 output_dir: null  # the run folder; give the same one again to resume
 cache_dir: auto  # preprocessed volumes; auto is medvit/ in the user's cache folder
 label_column: label  # the table's column to learn: masks, or the class of each box
+image_files: auto  # for each channel, a name or pattern in a case's folder, or a DICOM modality or description
+test_fraction: 0.0  # the share of patients to hold out, and to score once at the end
 fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds
 patient_regex: null  # finds the patient in a case id, so that none crosses a split
@@ -19,7 +21,7 @@ min_object_voxels: auto  # a smaller part of a mask is stray; one number, or one
 # --- Plan ---
 roi_size: auto  # the network's input in voxels; auto is 96 a side, shrunk where the scans are smaller
 spacing: auto  # in mm; auto is the training median, or coarser if max_minutes is too short for that
-normalization: auto  # zscore, ct or none, or a list with one for each channel
+normalization: auto  # zscore, ct, suv or none, or a list with one for each channel
 mirror_axes: auto  # the RAS axes that may be flipped; auto allows none that could make labels wrong
 crop: auto  # keep only the box around the body; auto does where scans hold much air and no object lies in it
 plan_file: null  # an edited plan.json, used in place of planning
@@ -27,8 +29,9 @@ plan_file: null  # an edited plan.json, used in place of planning
 # --- Model ---
 model: auto  # a preset's name; auto is iformer_tiny, or a smaller iFormer on a short budget
 model_args: {}  # replaces arguments of the preset
-pretrained: null  # starting weights: a file, a run folder or a Hugging Face name
+pretrained: null  # starting weights: a file, a Hugging Face name, or a run, whose model and plan auto then follows
 freeze_backbone: false  # train only the head or decoder
+freeze_norms: auto  # keep BatchNorm's statistics; auto does in a short run from a parent that knows the task
 layer_decay: 1.0  # each block learns at this multiple of the next one's rate
 
 # --- Budget ---
@@ -42,9 +45,9 @@ seed: 0  # decides the starting weights, the samples and the augmentation, but n
 batch_size: auto  # per process and accumulation step; auto is 2, fitted to the budget and the device
 accumulation_steps: 1  # batches per optimiser step
 optimizer_type: auto  # adamw or muon; auto is the preset's
-learning_rate: auto  # the peak rate; auto is the preset's
+learning_rate: auto  # the peak rate; auto is the preset's, or less from a parent that knows the task
 weight_decay: auto  # auto is the preset's
-warmup: 0.05  # the share of the budget over which the rate rises
+warmup: auto  # the share of the budget over which the rate rises; auto is 0.05, or 0.2 from a parent
 max_grad_norm: 1.0  # gradients are clipped to this norm; null for no clipping
 ema_decay: 0.0  # above 0, a moving average of the weights is validated and handed back
 final_weights: last  # or best, which lets the validation cases pick and so flatters their score
@@ -63,6 +66,7 @@ precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, 
 compile: auto  # true, false or graphs; auto compiles where medvit doctor found that it repays its start-up
 activation_checkpointing: false  # recompute each block in the backward pass, to save memory
 num_workers: auto  # loader processes; auto is none on a CPU, and for a GPU as many as keep it busy
+cache_gb: 50  # the size of cache_dir, beyond which the least recently used cases go; null for no limit
 cache_on_device: auto  # keep the prepared cases on the GPU; auto does where they fit and num_workers is auto
 checkpoint_minutes: 10  # save at least this often
 bundle_root: .  # MONAI requires it; training does not read it
@@ -106,6 +110,7 @@ network:
   network: "@network_def"
   device: "@device"
   pretrained: "@pretrained"
+  match: $@experiment.match
   freeze_backbone: "@freeze_backbone"
   activation_checkpointing: "@activation_checkpointing"
 loss: {_target_: medvit.tasks.detection.loss.DetectionLoss, plan: "@plan"}
@@ -181,6 +186,7 @@ train:
     max_grad_norm: "@max_grad_norm"
     compile: "@compile"
     may_split: $@experiment.batch_is_planned
+    freeze_norms: "@freeze_norms"
     seed: "@seed"
     train_handlers: "@train::handlers"
 

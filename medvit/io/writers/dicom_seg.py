@@ -17,7 +17,7 @@ def write_dicom_seg(path: Path, mask: np.ndarray, source: Source, entries: Seque
     """A binary segment for each structure, without the frames in which it is empty."""
     import highdicom as hd
 
-    planes, place = mask.T[[frame.depth for frame in source.frames]], {}
+    planes, place = mask.T[[frame.depth for frame in source.frames]], dict[str, Any]()
     if not planes.any():  # one frame is the least; highdicom would write every slice of every segment
         planes = planes[:1]
         place = {"plane_positions": [hd.PlanePositionSequence("PATIENT", source.frames[0].position.tolist())]}

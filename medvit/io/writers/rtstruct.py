@@ -82,6 +82,6 @@ def _image(header: Any, frame: Frame | None = None) -> Any:
 def _item(**values: Any) -> Any:
     from pydicom import Dataset
 
-    item = Dataset()
+    item: Any = Dataset()
     item.update(values)
     return item

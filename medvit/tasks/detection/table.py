@@ -10,13 +10,12 @@ from pathlib import Path
 from medvit.data.case import CELLS, MASKS, Case, Columns, Manifest, Mark
 from medvit.data.folders import find_scans, only_data_set
 from medvit.data.inputs import find_images
-from medvit.data.layouts import TABLE_SUFFIXES
 from medvit.data.listing import MAX_SUGGESTIONS, Listing, case_of, cell_text, check_count
 from medvit.data.plan import Plan
 from medvit.errors import MedvitError, abridge, nearest, raise_problems
 from medvit.io.numbers import parse_numbers
 from medvit.io.paths import locate, with_suffix
-from medvit.io.tables import Row, column_key, find_columns, read_table
+from medvit.io.tables import TABLE_SUFFIXES, Row, column_key, find_columns, read_table
 
 FRAMES = {"ras": (1, 1, 1), "lps": (-1, -1, 1)}
 MAX_OBJECTS = 1000  # in one scan
@@ -59,13 +58,13 @@ def read_box_table(path: Path, columns: Columns, frame: str | None, plan: Plan |
     values, names = _classes(path, [row for row in rows if row.line in boxes], label, plan, problems)
     raise_problems(problems, path)
 
-    listing, warnings = Listing(path, CELLS, Columns(raw=True)), []
+    listing, warnings = Listing(path, CELLS, Columns(raw=True)), list[str]()
     for case, own in _scans(path, rows, scan, plan, listing.problems, warnings):
         where = f"{path}, line {own[0].line}" if own else str(path)
-        record = {key: _shared(path, own, key, listing.problems) for key in rows[0] if key not in {*required, label}}
+        shared = {key: _shared(path, own, key, listing.problems) for key in rows[0] if key not in {*required, label}}
         marks = tuple(Mark(values[row.line], *boxes[row.line], row.line) for row in own if row.line in boxes)
         count = len(listing.cases)
-        record = {key: cell for key, cell in record.items() if cell is not None}
+        record = {key: cell for key, cell in shared.items() if cell is not None}
         listing.add_record(where, list(map(str, case.images)), {**record, "label": ""})
         if len(marks) > MAX_OBJECTS:
             listing.problems.append(f"{where}: {case.id} has {len(marks):,} boxes; the limit is {MAX_OBJECTS:,}.")

@@ -36,7 +36,11 @@ class BoxScorer(Scorer):
         return found, truth
 
     def summarize(self, results: Sequence[Any]) -> dict[str, float]:
-        rows = [row for i, pair in enumerate(results) for row in score_case(str(i), *pair, self.plan.classes[1:])]
+        rows = [
+            row
+            for i, (found, truth) in enumerate(results)
+            for row in score_case(str(i), found, truth, self.plan.classes[1:])
+        ]
         scores = BoxTable(rows).scores(np.ones(len(results)))
         return {key: scores[key] for key in (self.name, *CURVES) if np.isfinite(scores[key])}
 

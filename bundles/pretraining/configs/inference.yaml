@@ -1,0 +1,72 @@
+# Predicts with a trained run. Training writes a copy of this file, with the run's own model, into the run folder.
+# Rendered from medvit/tasks/templates/ and the task's bundle.jinja. In medvit's checkout, edit those and `make bundles`.
+
+bundle_root: .  # the run folder; by default the one that holds this file
+dataset_dir: null  # a scan, a DICOM series, a folder of them, or a manifest
+image_files: auto  # for each channel, a name or pattern in a case's folder, or a DICOM modality or description
+output_dir: null  # where results go
+overwrite: false  # replace results that are already in output_dir
+device: auto  # auto is CUDA where present; or cpu, cuda, cuda:1
+precision: auto  # fp32, bf16 or fp16; auto is the fastest that the device has, but a CPU predicts in fp32
+tta: true  # average the final predictions over the plan's mirror_axes
+label_grid: strict  # for a mask on another grid than its image: resample follows its header, voxels ignores it
+
+# --- The trained model ---
+task: pretraining
+model: iformer_tiny
+model_args: {}
+in_channels: 1
+num_classes: 2
+roi_size: [96, 96, 96]
+strides: null
+mask_ratio: 0.6  # the share of the body that is hidden
+mask_patches: 1  # the side of a hidden block, in the backbone's patches: 4 voxels for an iFormer, 8 or 16 for a ViT
+
+# --- Components ---
+initialize:
+  - {_target_: medvit.bundle.stock.initialize, bundle: pretraining, stage: inference}
+request: null
+plan: {_target_: medvit.data.plan.load_plan, path: $@bundle_root + '/configs/plan.json'}
+job: {_target_: medvit.commands.predict.Prediction, request: "@request", plan: "@plan"}
+predictions_dir: "@output_dir"
+network_def:
+  _target_: medvit.networks.create_model
+  name: "@model"
+  task: "@task"
+  in_channels: "@in_channels"
+  num_classes: "@num_classes"
+  img_size: "@roi_size"
+  halvings: "@strides"
+  model_args: "@model_args"
+  mask_ratio: "@mask_ratio"
+  mask_patches: "@mask_patches"
+preprocessing:
+  _target_: Compose
+  transforms:
+    - {_target_: medvit.transforms.preprocess.LoadCase, plan: "@plan", label_grid: "@label_grid"}
+    - {_target_: medvit.transforms.preprocess.Normalize, plan: "@plan"}
+    - {_target_: medvit.transforms.preprocess.Resample, plan: "@plan"}
+inferer: {_target_: medvit.tasks.pretraining.reconstruction.HidingInferer, plan: "@plan", roi_size: "@roi_size", tta: "@tta"}
+postprocessing:
+  _target_: Compose
+  transforms:
+    []
+network:
+  _target_: medvit.engines.weights.load_weights
+  network: "@network_def"
+  path: $@bundle_root + '/models/model.pt'
+  device: "@device"
+dataset: {_target_: medvit.engines.predictor.Scans, data: $@job.scans, transform: "@preprocessing"}
+handlers:
+  - {_target_: medvit.tasks.pretraining.reconstruction.LossWriter, output_dir: "@predictions_dir", plan: "@plan"}
+evaluator:
+  _target_: medvit.engines.predictor.Predictor
+  device: "@device"
+  dataset: "@dataset"
+  network: "@network"
+  inferer: "@inferer"
+  postprocessing: "@postprocessing"
+  precision: "@precision"
+  val_handlers: "@handlers"
+run:
+  - $@job.run(@evaluator)

@@ -1,0 +1,65 @@
+"""`medvit embed`: what a trained network makes of each scan, as a row of numbers."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+from torch import Tensor
+
+from medvit.bundle.workflows import apply_run
+from medvit.data.case import Case
+from medvit.data.plan import Plan
+from medvit.engines import ranks
+from medvit.engines.predictor import Writer
+from medvit.engines.tiles import tiles
+from medvit.errors import MedvitError
+from medvit.io.tables import write_table
+from medvit.networks.features import pooled_features
+
+TABLE = "features.csv"
+# What a run's own predictions take, and features do not.
+UNUSED = ("tta", "overlap", "output_format", "save_probabilities", "save_uncertainty", "largest_component")
+
+
+class FeatureInferer(Inferer):
+    """The mean over windows of the size that the network was trained on. It takes one scan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def __call__(self, inputs: Tensor, network: Any, *args: Any, **kwargs: Any) -> Tensor:
+        def features(member: Any) -> Tensor:
+            windows = tiles(inputs[0], getattr(member, "window", None) or self.plan.roi_size, self.plan.crop)
+            return torch.stack([pooled_features(member, window[None]) for window in windows]).mean(0)
+
+        return torch.cat([features(member) for member in getattr(network, "members", [network])], 1)
+
+
+class FeatureWriter(Writer):
+    def __init__(self, output_dir: str) -> None:
+        self.path = Path(output_dir) / TABLE
+        self._found: dict[str, list[float]] = {}
+
+    def paths(self, cases: Sequence[Case]) -> list[Path]:
+        return [self.path]
+
+    def take(self, output: dict[str, Any]) -> None:
+        self._found[output["case"].id] = [float(f"{value:.6g}") for value in output["pred"].tolist()]
+
+    def write(self) -> None:
+        found = sorted(item for part in ranks.gather(self._found) for item in part.items())
+        if rows := [{"case": name, **{f"feature_{i}": x for i, x in enumerate(values)}} for name, values in found]:
+            ranks.on_first(lambda: write_table(self.path, rows))
+
+
+def embed(run: Path, settings: Mapping[str, Any]) -> Path:
+    if unused := [key for key in UNUSED if key in settings]:
+        raise MedvitError(f"{unused[0]} has no effect on features. Leave it out.")
+    parts = {
+        "inferer": {"_target_": f"{__name__}.FeatureInferer", "plan": "@plan"},
+        "postprocessing": {"_target_": "Compose", "transforms": []},
+        "handlers": [{"_target_": f"{__name__}.FeatureWriter", "output_dir": "@output_dir"}],
+    }
+    return apply_run("inference", run, {**parts, **settings})

@@ -1,0 +1,5 @@
+"""Masked autoencoding, on scans without labels."""
+
+from medvit.tasks.pretraining.task import Pretraining
+
+__all__ = ["Pretraining"]

@@ -1,0 +1,81 @@
+"""Where the body is in a sample, and which blocks of it are hidden."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from medvit.data.plan import Plan
+from medvit.data.sampling import PatchStream, cut_patch
+from medvit.engines.loader import STREAMS
+from medvit.transforms.augment import Augment
+
+AIR_SHARE = 0.05  # of a channel's span; an inflated lung lies above it, and the noise around a head below
+MOST_VOXELS = 2**16  # from which that span is taken
+
+
+def air_levels(scan: np.ndarray) -> list[float]:
+    """For each channel of a prepared scan, the value above which a voxel is in the body."""
+    step = max(round((scan[0].size / MOST_VOXELS) ** (1 / 3)), 1)
+    low, high = np.percentile(scan[:, ::step, ::step, ::step].astype(np.float32), [0.5, 99.5], axis=(1, 2, 3))
+    return (low + AIR_SHARE * (high - low)).tolist()
+
+
+def body_of(image: Tensor, levels: Sequence[float]) -> Tensor:
+    """(channels, x, y, z) to (1, x, y, z)."""
+    return torch.stack([channel > level for channel, level in zip(image, levels, strict=True)]).any(0, keepdim=True)
+
+
+def choose_hidden(body: Tensor, block: Sequence[int], ratio: float, seeds: Sequence[int]) -> Tensor:
+    """Of the blocks that are mostly `body`, (batch, 1, x, y, z), that share at random. The host reads nothing back."""
+    size = body.shape[2:]
+    inside = F.avg_pool3d(body.float(), list(map(min, block, size)), ceil_mode=True) >= 0.5
+    order = np.stack([np.random.default_rng([seed, 1]).permutation(math.prod(inside.shape[1:])) for seed in seeds])
+    turns = torch.from_numpy(order).to(body.device, non_blocking=True)
+    shuffled = inside.flatten(1).gather(1, turns)
+    chosen = shuffled & (shuffled.cumsum(1) <= ratio * shuffled.sum(1, keepdim=True))
+    hidden = torch.zeros_like(chosen).scatter(1, turns, chosen).view(inside.shape)
+    for axis, (step, length) in enumerate(zip(block, size, strict=True), 2):
+        hidden = hidden.index_select(axis, torch.arange(length, device=body.device) // step)
+    return hidden
+
+
+class BodyStream(PatchStream):
+    """Patches from anywhere in the body. A sample's `label` is 1 within it."""
+
+    @cached_property
+    def _levels(self) -> dict[str, list[float]]:
+        return {}
+
+    def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
+        if name not in self._levels:
+            self._levels[name] = air_levels(self.cache.load(name, "image"))
+        start, size, fill = self._place(name, rng, roi)
+        image = self._volume(name, "image")
+        patch = cut_patch(image, start, size, torch.float32, fill)
+        # Padding may be zeros, which would pass for tissue.
+        body = body_of(cut_patch(image, start, size, torch.float32, self._lowest(name)), self._levels[name])
+        return {"case": name, "image": patch, "label": body.short()}
+
+
+STREAMS.append(BodyStream)
+
+
+class HidingAugment(Augment):
+    """Varies a sample, and parts it in two: the image, NaN where it is hidden, and the target, NaN elsewhere."""
+
+    def __init__(self, plan: Plan, level: str, network: Any, changes: dict[str, float] | None = None) -> None:
+        super().__init__(plan, level, changes)
+        self.block, self.ratio = network.block, network.mask_ratio
+
+    def __call__(
+        self, images: Tensor, labels: Tensor, seeds: Sequence[int], size: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        images, body = super().__call__(images, labels, seeds, size)
+        hidden = choose_hidden(body, self.block, self.ratio, seeds)
+        return images.masked_fill(hidden, math.nan), images.masked_fill(~hidden, math.nan)
