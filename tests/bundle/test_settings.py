@@ -17,7 +17,7 @@ from medvit.tasks.task import REGISTRY
 
 SETTING_LINE = re.compile(r"(?m)^(\w+): (.*?)  # (.+)$")
 ROW = re.compile(r"(?m)^\| `(\w+)` \| (.*?) \| (.*) \|$")
-BUNDLES = ("segmentation", "classification", "multilabel", "regression")
+BUNDLES = ("segmentation", "classification", "multilabel", "regression", "detection", "pretraining")
 HEADINGS = {"train": "Training", "inference": "Prediction", "evaluate": "Evaluation"}
 
 
@@ -48,9 +48,9 @@ def test_the_settings_page_lists_each_setting_with_its_default(stage):
     for key, (default, meaning) in rows.items():
         tasks = [task for task in BUNDLES if key in defaults[task]]
         assert default == " / ".join(dict.fromkeys(f"`{defaults[task][key]}`" for task in tasks)), key
-        names, every = ({REGISTRY[task].name for task in some} for some in (tasks, BUNDLES))
-        scope = {1: f"{tasks[0].capitalize()} only.", len(every) - 1: "Not for ", len(every): ""}[len(names)]
-        assert meaning.startswith(scope), key
+        names, every = (list(dict.fromkeys(REGISTRY[task].name for task in some)) for some in (tasks, BUNDLES))
+        scope = re.match(r"([\w, ]+) only\. |", meaning)[1]
+        assert (re.split(", | and ", scope.lower()) if scope else every) == names, key
 
 
 @pytest.mark.parametrize("task", BUNDLES)

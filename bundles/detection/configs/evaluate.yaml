@@ -7,6 +7,9 @@ split: auto  # train, val, test or all; auto is the test cases, the data set's o
 patient_regex: null  # finds the patient in a case id, so that intervals resample whole patients
 cache_dir: auto  # for the results of checking each file
 label_column: auto  # the table's column or columns of labels; auto is as in training
+label_files: auto  # names or patterns of a case's mask, or of a file for each structure; auto is as in training
+structures: auto  # the names to use, or {name: [other spellings]}; auto is as in training
+missing_structures: auto  # one without a mask is unlabelled or absent; auto is as in training
 
 initialize:
   - {_target_: medvit.bundle.stock.initialize, bundle: detection, stage: evaluate}

@@ -8,6 +8,9 @@ output_dir: null  # the run folder; give the same one again to resume
 cache_dir: auto  # preprocessed volumes; auto is medvit/ in the user's cache folder
 label_column: label  # the table's column to learn: masks, or the class of each box
 image_files: auto  # for each channel, a name or pattern in a case's folder, or a DICOM modality or description
+label_files: auto  # names or patterns of a case's mask, or of a file for each structure; auto is what the folders make clear
+structures: auto  # the names to use, or {name: [other spellings]}; auto is all
+missing_structures: auto  # one without a mask is unlabelled or absent; auto stops and asks
 test_fraction: 0.0  # the share of patients to hold out, and to score once at the end
 fold: 0  # the fold to validate on, or all to train on everything
 num_folds: 5  # unless the data set brings its own folds

@@ -19,8 +19,8 @@ in_channels: 1
 num_classes: 2
 roi_size: [96, 96, 96]
 strides: null
-mask_ratio: 0.6  # the share of the body that is hidden
-mask_patches: 1  # the side of a hidden block, in the backbone's patches: 4 voxels for an iFormer, 8 or 16 for a ViT
+mask_ratio: 0.0
+mask_patches: 1
 
 # --- Components ---
 initialize:

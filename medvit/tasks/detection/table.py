@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from medvit.data.case import CELLS, MASKS, Case, Columns, Manifest, Mark
-from medvit.data.folders import find_scans, only_data_set
+from medvit.data.folders import find_scans, only_data_set, tables_in
 from medvit.data.inputs import find_images
 from medvit.data.listing import MAX_SUGGESTIONS, Listing, case_of, cell_text, check_count
 from medvit.data.plan import Plan
 from medvit.errors import MedvitError, abridge, nearest, raise_problems
 from medvit.io.numbers import parse_numbers
-from medvit.io.paths import locate, with_suffix
+from medvit.io.paths import locate
 from medvit.io.tables import TABLE_SUFFIXES, Row, column_key, find_columns, read_table
 
 FRAMES = {"ras": (1, 1, 1), "lps": (-1, -1, 1)}
@@ -31,7 +32,7 @@ _NEEDED = "image or case; x, y and z; and either size_x, size_y and size_z, or d
 
 def find_table(source: Path) -> Path | None:
     """The table of boxes that `source` is or holds. None if its labels are to be masks."""
-    tables = with_suffix(source, *TABLE_SUFFIXES) if source.is_dir() else [source]
+    tables = tables_in(source) if source.is_dir() else [source]
     found: dict[Path, int] = {}
     for table in tables:
         with suppress(MedvitError):  # a file that is no table is explained when it is read
@@ -83,7 +84,7 @@ def _geometry_columns(header: Sequence[str]) -> list[list[str]]:
 
 def _read_boxes(
     path: Path, rows: Sequence[Row], geometry: Sequence[str], frame: str | None
-) -> tuple[dict[int, tuple[tuple[float, ...], tuple[float, ...]]], list[str]]:
+) -> tuple[dict[int, Any], list[str]]:
     """By line, the centre in RAS and the size."""
     if rows and frame is None and "frame" not in rows[0]:
         raise MedvitError(

@@ -17,8 +17,9 @@ from medvit.data.mask_checks import other_names, outside_the_body, undeclared_la
 from medvit.data.parallel import map_cases
 from medvit.data.plan import Plan
 from medvit.data.planner import Wishes, assemble_plan
+from medvit.data.segments import UNLABELLED
 from medvit.data.survey import Facts
-from medvit.errors import MedvitError
+from medvit.errors import MedvitError, abridge
 from medvit.io.boxes import read_detections, write_detections
 from medvit.io.paths import existing
 from medvit.metrics import detection
@@ -79,9 +80,17 @@ class Detection(PatchTask[DetectionOptions]):
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
         if len(columns.labels) > 1:
             raise MedvitError("label_column is a list, and detection takes one column of classes or masks. Give one.")
-        if table := find_table(existing(source)):
+        if not columns.insists("label_files") and (table := find_table(existing(source))):
+            if given := [key for key in ("structures", "missing") if columns.insists(key)]:
+                key = given[0].replace("missing", "missing_structures")
+                raise MedvitError(f"{key} is for masks, and {table} is a table of boxes. Leave it out.")
             return read_box_table(table, columns, self.options.box_frame, plan)
         manifest = read_manifest(source, MASKS, (plan and plan.named_values) or None, replace(columns, task=self.name))
+        if columns.missing == UNLABELLED:
+            raise MedvitError(
+                "Detection cannot leave a structure unlabelled. Set missing_structures: absent if that is true, choose "
+                "structures that every case has, or use segmentation, whose predictions come with boxes."
+            )
         odd = ["Its regions are not used: each mask value is a class of objects."] * bool(manifest.regions)
         if manifest.ignore_label is not None:
             odd.append(f"Detection teaches and scores its ignored value, {manifest.ignore_label}, as background.")
@@ -122,7 +131,11 @@ class Detection(PatchTask[DetectionOptions]):
         return {"crop": plan.crop, "single_object": plan.single_object, "min_object_voxels": plan.min_object_voxels}
 
     def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
-        return [*changed_parts(plan, facts), *(outside_the_body(facts) if plan.crop else [])]
+        shared = [name for name, case in facts.items() if case.shared]
+        overlap = (
+            f"Structures overlap in {abridge(shared)}. The smaller takes the shared voxels, before boxes are drawn."
+        )
+        return [*changed_parts(plan, facts), *[overlap] * bool(shared), *(outside_the_body(facts) if plan.crop else [])]
 
     def sampling(self, plan: Plan, cases: int, multiple: Sequence[int] | None) -> Sampling:
         return Sampling(plan.roi_size, reasons=describe_rules(plan) if plan.min_object_voxels else [])
