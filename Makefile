@@ -5,7 +5,7 @@ LOWEST ?= .venv-lowest
 HOSTS ?= .venv-hosts
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: install demo test lint bench bundles gpu-check wheels test-lowest test-hosts
+.PHONY: install demo test test-all lint bench bundles gpu-check wheels test-lowest test-hosts
 
 install: $(INSTALLED)
 
@@ -25,8 +25,13 @@ demo: $(INSTALLED)
 	@echo "  $(DEMO)/classification/eval/report.html"
 	@echo "For the curves: $(BIN)/tensorboard --logdir runs"
 
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs
+
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m "not slow"
+
+test-all: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -53,7 +58,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	test -d $(LOWEST) || $(BIN)/uv venv --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --editable '.[fast,onnx,test,tune]'
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -q -rfEs
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST)
 
 # MONAI Label and MONAI Deploy, in an environment that borrows torch and the rest from .venv. Holoscan needs the stack.
 test-hosts: $(INSTALLED)

@@ -37,7 +37,10 @@ FEW_STEPS = 200
 SAMPLE_PATH = ("train::dataset", "train::dataloader", "train::augmentation", "train::inferer")
 MEMORY_SHARE = 0.5  # for what the backward pass keeps
 SCANS_PER_BUDGET = 100  # training should see as many voxels as this many scans hold
-MIN_SCAN_VOXELS = 128**3  # smaller scans keep their spacing on any budget
+MIN_SCAN_VOXELS = 128**3  # a budget affords scans of this size, however short it is
+# Small patches that lie inside a large structure never show its edge. So training should see as many voxels as this
+# many cubes hold that are as thick as the thinnest structure.
+STRUCTURES_PER_BUDGET, MIN_STRUCTURE_VOXELS = 50_000, 8
 
 
 @dataclass
@@ -77,7 +80,10 @@ def plan_run(request: Request[TrainingSettings], processes: int = 1) -> tuple[Fi
         and not asked.plan_file
     ):
         affordable = planner.seconds / budget.speed.pass_seconds(MIN_SCAN_VOXELS) * MIN_SCAN_VOXELS * processes
-        fine, findings = findings.plan, replan(asked, findings, max(affordable / SCANS_PER_BUDGET, MIN_SCAN_VOXELS))
+        afforded = {"scan_voxels": max(affordable / SCANS_PER_BUDGET, MIN_SCAN_VOXELS)}
+        if budget.choices["patch_stages"] and asked.patch_stages == AUTO:
+            afforded["structure_voxels"] = max((affordable / STRUCTURES_PER_BUDGET) ** (1 / 3), MIN_STRUCTURE_VOXELS)
+        fine, findings = findings.plan, replan(asked, findings, **afforded)
         if findings.plan is not None and findings.plan != fine:
             budget = _Planner(request, findings, processes, planner.speeds).decide()
             budget.reasons.append(

@@ -1,6 +1,5 @@
 """Checking a data set against the settings, and splitting and planning it."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -83,17 +82,17 @@ def survey_labelled(
     return revised, facts, problems
 
 
-def replan(settings: TrainingSettings, findings: Findings, scan_voxels: float) -> Findings:
-    """The findings with a plan for a budget that affords so many voxels in a scan."""
+def replan(settings: TrainingSettings, findings: Findings, **afforded: Any) -> Findings:
+    """The findings with a plan for a budget. `afforded` are those of the `Wishes`."""
     assert findings.split is not None
-    return replace(findings, plan=_plan(settings, findings.manifest, findings.split, findings.facts, scan_voxels))
+    return replace(findings, plan=_plan(settings, findings.manifest, findings.split, findings.facts, **afforded))
 
 
 def _plan(
-    settings: TrainingSettings, manifest: Manifest, split: Split, facts: dict[str, Facts], scan_voxels: float = math.inf
+    settings: TrainingSettings, manifest: Manifest, split: Split, facts: dict[str, Facts], **afforded: Any
 ) -> Plan:
     make = partial(task_for(settings).plan, manifest, split, facts)
-    plan = plan_after_parent(settings, make, replace(_wishes(settings), scan_voxels=scan_voxels))
+    plan = plan_after_parent(settings, make, replace(_wishes(settings), **afforded))
     return plan.model_copy(update=_columns(settings) | to_remember(settings.columns(None), manifest))
 
 

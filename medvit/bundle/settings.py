@@ -265,7 +265,7 @@ def blank_problems(kind: type[Settings], config: Mapping[str, Any], defaults: Ma
         for key, field in kind.model_fields.items()
         if key in defaults
         and config.get(key, "") is None
-        and defaults[key] not in ({}, [])
+        and defaults[key] not in ({}, [], None)
         and OR_NULL not in field.metadata
     ]
 

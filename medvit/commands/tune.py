@@ -158,7 +158,7 @@ class Search:
             def should_stop(look: int, score: float) -> bool:
                 self.store.spent_seconds()
                 trial.report(score, look)
-                return role == SAMPLED and trial.should_prune()
+                return role == SAMPLED and bool(trial.should_prune())
 
             own = {"output_dir": self.store.folder_of(trial.number), "seed": seed + (role == REPEAT)}
             settings = {**self.chosen, **self.pinned, **values, **own, "max_minutes": self.minutes}

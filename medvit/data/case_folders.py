@@ -41,9 +41,9 @@ class CaseFolder:
 
 def open_folder(path: Path, parts: tuple[str, ...], derived: Sequence[Path] = ()) -> CaseFolder:
     """`derived` are the folders of BIDS derivatives, which repeat the data set's own."""
-    files = {}
+    files, above = {}, tuple(parent.resolve() for parent in path.parents[: len(parts)])  # a link may lead back up
     for prefix, folder in [("", path), *((f"derivatives/{each.name}/", each.joinpath(*parts)) for each in derived)]:
-        for scan in find_scans(folder, with_labels=True) if folder.is_dir() else ():
+        for scan in find_scans(folder, above, with_labels=True) if folder.is_dir() else ():
             for each in label_objects(scan) or [scan]:
                 files[prefix + (each.relative_to(folder).as_posix() if each != folder else "dicom")] = each
     return CaseFolder(parts, path, files)

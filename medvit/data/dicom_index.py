@@ -92,7 +92,8 @@ def index_export(root: Path, folders: Sequence[Path]) -> Export:
         except (MedvitError, PermissionError) as error:
             broken.append(str(error))
             continue
-        if header.uid and (header.patient, header.series, header.uid) in seen:
+        identity = header.patient, header.series, header.uid, header.position  # an anonymiser may repeat one UID
+        if header.uid and identity in seen:
             export.others["copies"] += 1
         elif header.is_label:
             export.labels.append(_series(root, [header]))
@@ -100,7 +101,7 @@ def index_export(root: Path, folders: Sequence[Path]) -> Export:
             export.others[_kind(header)] += 1
         else:  # A file of many frames is a scan by itself.
             groups[header.patient, header.series, str(file) * (header.slices > 1)].append(header)
-        seen.add((header.patient, header.series, header.uid))
+        seen.add(identity)
     for headers in groups.values():
         # A reformatted series often starts with a picture of where its slices lie.
         direction, count = Counter(header.direction for header in headers).most_common(1)[0]

@@ -12,8 +12,7 @@ from medvit.data.datalists import channel_names, list_entries, read_description
 from medvit.data.folders import IMAGE_FOLDERS, find_scans, only_data_set, subfolder, tables_in
 from medvit.data.layouts import archive_cases
 from medvit.data.listing import case_in_row, case_of, check_count, distinguish, split_channel
-from medvit.data.patterns import named_like_a_mask, precision
-from medvit.data.roles import holds_labels
+from medvit.data.roles import is_mask
 from medvit.data.trees import Tree, look_inside
 from medvit.errors import MedvitError, abridge, raise_problems
 from medvit.io.paths import FORMATS, case_id, entries, existing, has_segments, locate, with_suffix
@@ -109,18 +108,12 @@ def _cases_in_folder(folder: Path, channels: int, columns: Columns) -> list[Case
         with suppress(MedvitError):  # A table of something else may lie among the scans.
             rows = read_table(table, ["image"])
             masks.update(locate(row[key], folder) for row in rows for key in {"label", columns.keys[0]} if row.get(key))
-    if named := [scan for scan in scans if _is_mask(scan, folder, columns) and scan not in masks]:
+    if named := [scan for scan in scans if is_mask(scan, folder, columns) and scan not in masks]:
         say(f"{len(named)} file(s) are masks, and are not predicted: {abridge([scan.name for scan in named], 3)}.")
         masks.update(named)
     if not scans and (archives := with_suffix(folder, ".npz")):
         return _cases_in_file(only_data_set(folder, archives), channels)
     return _group_channels([scan for scan in scans if scan not in masks], channels)
-
-
-def _is_mask(scan: Path, folder: Path, columns: Columns) -> bool:
-    """Its name alone could be a scan's, and so could its voxels alone."""
-    name = scan.relative_to(folder).as_posix()
-    return (named_like_a_mask(name) or precision(columns.label_files, name) > 0) and holds_labels(scan)
 
 
 def _group_channels(scans: list[Path], channels: int) -> list[Case]:

@@ -25,7 +25,7 @@ def plan_segmentation(
     crop = crop_pays(cases) if crop is None else crop
     spacing = typical_spacing(cases, wishes)
     if wishes.spacing is None:
-        spacing = _affordable_spacing(spacing, cases, crop, wishes.scan_voxels)
+        spacing = _affordable_spacing(spacing, cases, crop, wishes)
     spacing, roi_size = patch_grid(np.array([kept_extent(case, False) for case in cases]), spacing, wishes)
     named = dict(zip(labels["label_values"][1:], labels["classes"][1:], strict=True))
     axes, pairs = wishes.mirror_axes, [] if manifest.regions else mirror_pairs(cases, named)
@@ -59,14 +59,18 @@ def crop_pays(cases: Sequence[Facts]) -> bool:
     return bool(share < MAX_BODY_SHARE) and not any(case.outside_body for case in cases)
 
 
-def _affordable_spacing(spacing: np.ndarray, cases: Sequence[Facts], crop: bool, most: float) -> np.ndarray:
-    """Coarser, the finest axes first, until a scan has at most `most` voxels or a structure would get too thin."""
+def _affordable_spacing(spacing: np.ndarray, cases: Sequence[Facts], crop: bool, wishes: Wishes) -> np.ndarray:
+    """Coarser, the finest axes first, until the budget affords it or a structure would get too thin."""
     volume = np.median([kept_extent(case, crop).prod() for case in cases])
     values = {value for case in cases for value in case.thickness_mm}
     sides = [np.median([case.thickness_mm[v] for case in cases if v in case.thickness_mm]) for v in values]
-    limit, least = min(sides, default=0) / MIN_VOXELS_ACROSS, spacing.min()
+    thinnest, least = min(sides, default=0), spacing.min()
+
+    def is_dear(mm: float) -> bool:
+        return volume / np.maximum(spacing, mm).prod() > wishes.scan_voxels or thinnest / mm > wishes.structure_voxels
+
     # In steps, so that runs with nearly the same budget share a plan and a cache.
-    while volume / np.maximum(spacing, least).prod() > most and least * 2 ** (1 / 3) <= limit:
+    while is_dear(least) and least * 2 ** (1 / 3) <= thinnest / MIN_VOXELS_ACROSS:
         least *= 2 ** (1 / 3)
     return np.maximum(spacing, least)
 

@@ -31,6 +31,7 @@ class Wishes:
         size_multiple: what the network needs each axis to be a multiple of, given the longest.
         follows_strides: whether that need shrinks along an axis that is halved less often.
         scan_voxels: the most that the budget affords for one scan. The spacing is coarsened towards that.
+        structure_voxels: likewise, the most that it affords across the thinnest structure.
     """
 
     spacing: Sequence[float] | None = None
@@ -41,6 +42,7 @@ class Wishes:
     size_multiple: Callable[[int], Sequence[int]] = lambda longest: (8, 8, 8)
     follows_strides: bool = True
     scan_voxels: float = math.inf
+    structure_voxels: float = math.inf
 
 
 def assemble_plan(manifest: Manifest, cases: Sequence[Facts], wishes: Wishes, **own: Any) -> Plan:

@@ -120,3 +120,9 @@ def holds_labels(path: Path) -> bool:
     inside = (data[0, 1:] != 0) & (data[0, :-1] != 0)
     borders = np.count_nonzero(inside & (data[0, 1:] != data[0, :-1]))
     return np.allclose(values, np.rint(values), atol=0.05) and bool(borders <= MAX_BORDER_SHARE * inside.sum())
+
+
+def is_mask(scan: Path, folder: Path, columns: Columns) -> bool:
+    """Its name alone could be a scan's, and so could its voxels alone."""
+    name = scan.relative_to(folder).as_posix()
+    return (named_like_a_mask(name) or precision(columns.label_files, name) > 0) and holds_labels(scan)

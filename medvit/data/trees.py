@@ -18,10 +18,12 @@ from medvit.data.case_folders import (
 from medvit.data.dicom_index import Export, index_export
 from medvit.data.dicom_trees import choose_series, describe, fitting_patterns, read_export
 from medvit.data.folders import find_scans
+from medvit.data.listing import case_of
 from medvit.data.patterns import as_flags, matches
 from medvit.data.privacy import hide
-from medvit.data.roles import AmbiguousLayout, find_patterns
+from medvit.data.roles import AmbiguousLayout, find_patterns, is_mask
 from medvit.errors import MedvitError, abridge, raise_problems
+from medvit.io.paths import has_segments
 
 Found = tuple[list[Case], list[str]]  # the cases, and what has to be said of the rest
 
@@ -57,7 +59,10 @@ class Tree:
         columns, manifest = self.columns, None
         if self.folders and (found := find_patterns(self.root, self.folders, columns)):
             folders = self.folders if found == columns else list_folders(self.root, found)
-            manifest = read_case_folders(self.root, folders, found, known)
+            # Without a folder that holds both, one has the scans and another the masks.
+            whole = any(any(images) and labels for images, labels in (each.sort(found) for each in folders))
+            if whole or columns.insists("label_files"):
+                manifest = read_case_folders(self.root, folders, found, known)
         elif self.dicom and self.export.labels:
             manifest = read_export(self.export, self.given)
         elif columns.insists("label_files"):
@@ -127,8 +132,13 @@ class Tree:
             )
         chosen = choose_series(self.export, patterns)
         raise_problems(chosen.problems, self.root)
-        said = [f"{abridge(self.volumes)} are no DICOM, and are left out."] * bool(self.volumes)
-        return chosen.cases(), [*chosen.warnings, *chosen.notes, *said]
+        files = (
+            find_scans(self.root) if self.volumes and channels == 1 and not self.given.insists("image_files") else []
+        )
+        scans = {f for f in files if not (f.is_dir() or has_segments(f) or is_mask(f, self.root, self.given))}
+        rest = [name for name in self.volumes if self.root / name not in scans]
+        said = [f"{abridge(rest)} are masks or no DICOM, and are left out."] * bool(rest)
+        return [*chosen.cases(), *(case_of([file]) for file in sorted(scans))], [*chosen.warnings, *chosen.notes, *said]
 
 
 def look_inside(cases: Sequence[Case], columns: Columns) -> tuple[list[Case], list[str]]:

@@ -12,8 +12,17 @@ MAX_REMEMBERED = 2**20
 _TAGS = (
     *("Modality", "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID"),
     *("PatientID", "PatientName", "PatientBirthDate", "StudyDate", "SeriesNumber", "SeriesDescription"),
-    *("ImageType", "ImageOrientationPatient", "NumberOfFrames", "Rows", "CorrectedImage", "StructureSetLabel"),
+    *(
+        "ImagePositionPatient",
+        "ImageType",
+        "ImageOrientationPatient",
+        "NumberOfFrames",
+        "Rows",
+        "CorrectedImage",
+        "StructureSetLabel",
+    ),
     *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence", "StructureSetROISequence"),
+    "ImagePositionPatient",
 )
 _SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"
 
@@ -46,6 +55,7 @@ class Header:
     frames: tuple[str, ...]
     refers_to: tuple[str, ...]
     uncorrected: bool
+    position: str
 
     @property
     def is_label(self) -> bool:
@@ -96,6 +106,7 @@ def _read(file: Path, *stamp: int) -> Header:
             frames=tuple(dict.fromkeys(map(str, filter(None, frames)))),
             refers_to=tuple(str(item.get("SeriesInstanceUID", "")) for item in referred),
             uncorrected=modality == "PT" and bool(text("CorrectedImage")) and "ATTN" not in text("CorrectedImage"),
+            position=text("ImagePositionPatient"),
         )
 
 

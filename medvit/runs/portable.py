@@ -1,5 +1,6 @@
 """An export's inference.json, for the tools that read a config but run none of its `initialize` step."""
 
+import hashlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ def portable_config(config: Mapping[str, Any], bundle: RunFolder) -> dict[str, A
     portable["bundle_folder"] = {
         "_target_": "medvit.runs.portable.find_bundle",
         "bundle_root": "@bundle_root",
-        "plan_digest": bundle.plan_digest,
+        "digest": _digest(bundle),
     }
     if config["device"] == "auto":
         portable["device"] = "$'cuda' if torch.cuda.is_available() else 'cpu'"
@@ -41,13 +42,19 @@ def _relocated(value: Any) -> Any:
     return value.replace("$@bundle_root", "$@bundle_folder") if isinstance(value, str) else value
 
 
-def find_bundle(bundle_root: str, plan_digest: str) -> str:
+def _digest(bundle: RunFolder) -> str:
+    """Two models of one data set have the same plan, so the weights count too."""
+    with bundle.weights.open("rb") as weights:
+        return hashlib.file_digest(weights, lambda: hashlib.sha256(bundle.plan_digest.encode())).hexdigest()
+
+
+def find_bundle(bundle_root: str, digest: str) -> str:
     """MONAI Deploy leaves `bundle_root` unset, and puts the bundle on `sys.path`, where others may be too."""
     if bundle_root != ".":
         return bundle_root
     for folder in (RunFolder(Path(entry).absolute()) for entry in (*sys.path, ".")):
-        if folder.weights.is_file() and (folder.configs / "plan.json").is_file() and folder.plan_digest == plan_digest:
+        if folder.weights.is_file() and (folder.configs / "plan.json").is_file() and _digest(folder) == digest:
             return str(folder.root)
     raise MedvitError(
-        "The bundle is not on sys.path, or its plan.json was edited. Set bundle_root in configs/inference.json."
+        "The bundle is not on sys.path, or its plan or weights were edited. Set bundle_root in configs/inference.json."
     )

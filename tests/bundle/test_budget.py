@@ -20,11 +20,12 @@ STAGES = [{"size": 8, "batch_size": 3, "until": 0.3}, {"size": [12, 12, 8], "bat
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Two scans of 160³ at 0.5 mm, with a structure 20 mm across."""
+    """Two scans of 160³ at 0.5 mm, with a structure 20 mm across and one of 4 mm."""
     folder = tmp_path_factory.mktemp("large")
     for i in range(2):
         mask = np.zeros((160, 160, 160), np.uint8)
         mask[40:80, 50 + i : 90, 60:100] = 1
+        mask[100:108, 100:108, 100:108] = 2
         for part, data in (("images", mask * 50 + np.arange(160, dtype=np.uint8) % 7), ("labels", mask)):
             synthetic.save(folder / part / f"{i}.nii", data, np.diag([0.5, 0.5, 0.5, 1]))
     return folder
@@ -48,6 +49,11 @@ def test_a_short_budget_gets_a_quick_model_growing_patches_and_coarser_voxels(pl
     assert [stage["size"][0] for stage in run.settings.patch_stages] == [32, 48, 64]
     assert run.plan.spacing == pytest.approx([0.63] * 3, abs=0.01)
     assert [reason.split(":")[0] for reason in run.budget.reasons] == ["model", "patch_stages", "spacing"]
+
+
+@pytest.mark.parametrize(("minutes", "across"), [(5, 16), (40, 32)])
+def test_small_patches_show_the_edge_of_a_large_structure(planned, minutes, across):
+    assert 0.7 * across < 20 / planned(max_minutes=minutes, ignore_label=2).plan.spacing[0] <= across
 
 
 @pytest.mark.parametrize("settings", [{"max_minutes": 5, "seconds": 1e-3}, {"max_minutes": 5000}])

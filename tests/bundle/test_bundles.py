@@ -144,6 +144,7 @@ def test_the_stock_command_refuses_bad_settings_briefly(stock, datasets, tmp_pat
     assert all(part in printed for part in ("Did you mean learning_rate?", "Did you mean vit_tiny?", "batch_size: 0"))
 
 
+@pytest.mark.slow
 def test_the_stock_command_refuses_bad_data_briefly(stock, tmp_path):
     data = synthetic.segmentation_data(tmp_path / "data")
     (data / "labels/case_03.nii.gz").unlink()

@@ -36,7 +36,8 @@ def commented(task, stage):
 def test_the_bundles_and_the_code_have_the_same_settings(task):
     written = {key for stage in STAGE_NAMES for key in commented(task, stage)}
     fields = {key for stage in STAGE_NAMES for key in settings_type(stage, REGISTRY[task].options_type).model_fields}
-    assert written <= fields and fields - written <= {"mask_column", "patch_stages"}
+    shared = {"mask_column", "patch_stages", "label_files", "structures", "missing_structures"}
+    assert written <= fields and fields - written <= shared
 
 
 @pytest.mark.parametrize("stage", STAGE_NAMES)

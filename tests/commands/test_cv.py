@@ -78,6 +78,7 @@ def test_the_filter_is_chosen_per_class_on_the_pooled_cases(segmented):
         assert np.array_equal(read_mask(segmented / "cv" / "eval" / "predictions" / truth.name), read_mask(truth))
 
 
+@pytest.mark.slow
 def test_the_moved_ensemble_predicts_under_the_stock_command_without_its_folds(segmented, tmp_path):
     bundle = shutil.copytree(segmented / "cv", tmp_path / "moved", ignore=shutil.ignore_patterns("fold_*"))
     flags = {

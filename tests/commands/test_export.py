@@ -118,11 +118,12 @@ def test_run_and_export_serve_as_monai_label_calls_them(exported, trained, tmp_p
 @torch.no_grad()
 def test_it_serves_as_monai_deploy_calls_it(exported, tmp_path, monkeypatch):
     scan, affine, truth = scans.oblique_scan(tmp_path)
-    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry != str(exported())])  # MONAI leaves it
+    shared = str(exported().parents[1])
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if not entry.startswith(shared)])  # MONAI leaves them
     with pytest.raises(RuntimeError) as lost:
         components(exported() / "configs/inference.json")("plan")
     assert "Set bundle_root" in str(root_cause(lost.value))
-    for bundle in (exported(), exported("classification", "iformer_tiny")):
+    for bundle in (exported(), exported("segmentation", "vit_tiny")):
         monkeypatch.syspath_prepend(bundle)
     get, voxels = components(exported() / "configs/inference.json"), nibabel.load(scan).get_fdata()
     meta = {"original_affine": np.diag([-1, -1, 1, 1]) @ affine, "space": "LPS"}

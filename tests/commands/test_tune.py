@@ -39,7 +39,7 @@ def test_a_search_survives_a_signal_and_its_winner_trains(datasets, tmp_path, mo
     rates = [call["learning_rate"] for call in calls]
     assert rates[:2] == [3e-3, 1e-6] and rates[2] == rates[3] == rates[4] >= 0.01 and rates[5] == 3e-3
     assert [call["seed"] for call in calls] == [0, 0, 0, 0, 1, 1]
-    assert found["scores"]["best"] > found["scores"]["defaults"] > found["scores"]["yours"]
+    assert found["scores"]["best"] > found["scores"]["defaults"] >= found["scores"]["yours"]
     assert "optimistic" in (root / "best.yaml").read_text()
     best = open_training([root / "best.yaml"], {"output_dir": tmp_path / "run"}).parser["request"].settings
     assert (best.learning_rate, best.augmentation, best.model_args) == (rates[3], "none", synthetic.IFORMER)

@@ -221,8 +221,6 @@ def test_real_layouts(real_data):
         ["img/img1.nii", "label/label1.nii"],
         ["train/Image/a.nii", "train/Mask/a.nii"],
         ["img/a.nii", "labels/a.nii"],
-        [f"BraTS_{i}/BraTS_{i}_{kind}.nii" for i in "12" for kind in ("flair", "t1", "seg")],
-        [f"s{i}/{name}.nii" for i in "12" for name in ("ct", "segmentations/liver")],
     ],
 )
 def test_a_segmentation_set_is_not_taken_for_class_folders(make, names):

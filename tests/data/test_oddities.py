@@ -119,6 +119,7 @@ def test_measurements_are_told_from_classes(labels, continuous):
 
 
 @pytest.mark.parametrize("name", ["Task04_Hippocampus", "openkbp", "ixi", "medmnist/vesselmnist3d.npz"])
+@pytest.mark.slow
 def test_real_sets_raise_no_alarm(real_data, tmp_path, name):
     manifest = read_manifest(real_data / name)
     facts, problems = survey(manifest.cases, tmp_path)

@@ -138,7 +138,11 @@ def test_any_scan_gets_a_bounded_grid_that_holds_it_whole_for_classification(sha
 SCANS = [((5, 6, 3), (1, 1, 1)), ((35, 50, 70), (1, 1, 1)), ((320, 11, 300), (0.6, 4, 0.7))]
 MODELS = [(task, name) for task in ("segmentation", "classification") for name in list_models(task)]
 # Larger presets differ from these only in width and depth.
-MODELS = [(task, name) for task, name in MODELS if not name.endswith(("_base", "_large"))]
+MODELS = [
+    pytest.param(task, name, marks=() if name.endswith(("_micro", "_tiny", "dynunet")) else pytest.mark.slow)
+    for task, name in MODELS
+    if not name.endswith(("_base", "_large"))
+]
 
 
 class Asked:

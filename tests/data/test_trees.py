@@ -183,3 +183,13 @@ def test_a_table_may_name_a_patients_folder(export, tmp_path):
     manifest = read_manifest(tmp_path / "t.csv", columns=Columns(image_files=("bone*",)))
     assert [(case.id, read_image(case).data.max()) for case in manifest.cases] == [("8_1", 50)]
     assert "2 scans that fit image_files" in manifest.problems[0]
+
+
+def test_volumes_beside_an_export_are_predicted_too(tmp_path):
+    for name in "ab":  # two series in one folder
+        write_series(tmp_path / "dicom" / name, np.zeros((4, 4, 3)), np.eye(4), study(name))
+        for file in list((tmp_path / "dicom" / name).iterdir()):
+            file.rename(tmp_path / "dicom" / f"{name}_{file.name}")
+    synthetic.save(tmp_path / "scan.nii", np.random.default_rng(0).normal(size=(4, 4, 3)))
+    synthetic.save(tmp_path / "scan_mask.nii", np.ones((4, 4, 3), np.uint8))
+    assert [case.id for case in find_images(tmp_path)] == ["a", "b", "scan"]

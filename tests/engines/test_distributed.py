@@ -195,6 +195,7 @@ def test_resuming_with_another_number_of_processes_is_refused(root):
         Run(root / "classification", root / "unfinished")
 
 
+@pytest.mark.slow
 def test_when_one_node_is_killed_the_other_exits_and_a_restart_finishes(tmp_path):
     data, run = synthetic.classification_data(tmp_path / "data"), tmp_path / "run"
     arguments = runs.stock_arguments("classification", data, run, max_epochs=8)

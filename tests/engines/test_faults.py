@@ -21,7 +21,9 @@ def data(tmp_path_factory):
     return synthetic.classification_data(tmp_path_factory.mktemp("data"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGUSR1, signal.SIGINT))]
+)
 def test_a_signal_to_the_whole_job_saves_and_exits(data, tmp_path, number):
     command = stock_command("classification", data, tmp_path, iterations_per_epoch=10**6, num_workers=1, **PROGRESS)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

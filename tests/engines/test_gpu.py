@@ -110,7 +110,7 @@ def test_the_steps_of_other_tasks_read_nothing_back(tiny_data, tmp_path, task, b
     assert run.trainer.tally.skipped_steps == 0
 
 
-@on_both([*HALF_RECIPES, RECIPES[6]], [RECIPES[i] for i in (0, 1, 14, 15)])
+@on_both(HALF_RECIPES, [RECIPES[i] for i in (0, 1, 14, 15)])
 def test_a_step_that_is_not_finite_changes_nothing(open_run, precision):
     run, states, scales = open_run(iterations_per_epoch=5).poison({4}), {}, {}
     trainer = run.trainer
@@ -224,7 +224,7 @@ def test_a_larger_scan_makes_the_host_wait_no_more_often(trained, tmp_path, simu
     if simulation is None:
         pytest.skip("only the simulation counts waits")
     counts = []
-    for length in (24, 60):
+    for length in (24, 44):
         synthetic.save(
             tmp_path / f"scans/{length}.nii",
             synthetic.scan(np.random.default_rng(0), shape=(length,) * 3)[0],

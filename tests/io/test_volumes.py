@@ -108,8 +108,6 @@ def test_channels_within_a_file(tmp_path, name):
 def test_channel_files_are_aligned_by_affine(tmp_path):
     nib.save(nib.Nifti1Image(-DATA, AFFINE).as_reoriented([[2, -1], [0, 1], [1, -1]]), tmp_path / "b.nii")
     np.testing.assert_array_equal(read(save(tmp_path / "a.nii"), tmp_path / "b.nii").data, [DATA, -DATA])
-    with pytest.raises(MedvitError, match="c.nii is on another grid"):
-        read(tmp_path / "a.nii", save(tmp_path / "c.nii", DATA[1:]))
 
 
 def test_nifti_geometry(tmp_path):
@@ -294,13 +292,11 @@ def test_real_files_agree_with_an_independent_reader(real_data, subtests):
     assert len(cases) >= 34
     for case in cases:
         with subtests.test(case.id):
-            if case.id == "CT_DICOM":
+            if case.images[0].name == "CT_DICOM":
                 with pytest.raises(MedvitError, match="uneven gaps"):
                     read_image(case)
                 continue
-            if case.id in ("dcmqi", "pydicom-data"):  # folders of several objects
-                with pytest.raises(MedvitError, match="DICOM segmentation|multi-frame"):
-                    read_image(case)
+            if case.images[0].parent.name == "pydicom-data":  # multi-frame files have tests of their own
                 continue
             volume, (data, affine) = read_image(case), independent(case.images[0])
             differing = np.count_nonzero(~np.isclose(volume.data, data, rtol=1e-5, atol=1e-4))

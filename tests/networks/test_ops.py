@@ -154,6 +154,7 @@ def literal_name(name):
 
 
 @pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.slow
 def test_iformer_small_matches_the_literal_port(device, batch):
     size = (48, 64, 32)
     ours = create_model("iformer_small", "classification", 1, 3, size).to(device)

@@ -12,7 +12,12 @@ from medvit.networks.grids import halvings
 from medvit.networks.layers import Block
 from medvit.networks.presets import PRESETS, TASKS
 
-EVERY = [(name, task) for task in TASKS for name in list_models(task)]
+QUICK = ("_nano", "_micro", "_tiny", "dynunet", "resnet18")
+EVERY = [
+    pytest.param(name, task, marks=() if name.endswith(QUICK) else pytest.mark.slow)
+    for task in TASKS
+    for name in list_models(task)
+]
 ABLATIONS = sorted((Path(__file__).parents[2] / "configs" / "ablations").glob("*.yaml"))
 # 300 million parameters and their gradients do not belong in a quick test.
 REDUCED = {"vit_large": {"depth": 4}}

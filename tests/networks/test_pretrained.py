@@ -129,6 +129,7 @@ def test_unetr_baseline_takes_unetr_and_vit_at_another_size(save, theirs, prefix
         ("resnet18", "classification", {"widen_factor": 0.125}),
     ],
 )
+@pytest.mark.slow
 def test_baseline_with_other_channels_and_classes(save, name, task, options):
     def build(channels, classes):
         return create_model(name, task, channels, classes, (64, 32, 32), model_args=options).eval()
@@ -166,6 +167,7 @@ def reachable(name):
     return name
 
 
+@pytest.mark.slow
 def test_real_dinov2_in_2d_and_inflated():
     transformers = pytest.importorskip("transformers")
 
@@ -187,6 +189,7 @@ def test_real_dinov2_in_2d_and_inflated():
     assert_within(features, reference(image).last_hidden_state, 1e-3)
 
 
+@pytest.mark.slow
 def test_real_vit_base():
     transformers = pytest.importorskip("transformers")
 

@@ -113,7 +113,7 @@ def test_an_interrupted_run_ends_with_the_released_weights(stored, tmp_path, cap
     assert (run / "configs/plan.json").read_text() == (folder / "finished/configs/plan.json").read_text()
     if "largest_component" in settings:
         tuned = shutil.copytree(folder / "tuned_interrupted", tmp_path / "tuned")
-        medvit.train(output_dir=tuned, pretrained=folder / "finished", spacing=2, **settings)
+        medvit.train(output_dir=tuned, pretrained=folder / "finished", spacing=0.8, **settings)
         assert_identical(saved_weights(tuned), saved_weights(folder / "tuned"))
 
 

@@ -74,7 +74,7 @@ def test_the_ignore_label_becomes_minus_one_and_an_unknown_one_is_refused(tmp_pa
     case = save_case(tmp_path, "a", mask, mask)
     label = LoadCase(plan_with(ignore_label=255))({"case": case})["label"][0]
     np.testing.assert_array_equal(label, np.where(mask == 255, -1, mask))
-    with pytest.raises(MedvitError, match="a.nii holds the value 255"):
+    with pytest.raises(MedvitError, match="a holds the value 255"):
         LoadCase(plan_with())({"case": case})
 
 
@@ -154,12 +154,14 @@ def warnings_for(cases, plan):
     return [warning for case in cases for warning in LoadCase(plan)({"case": Case(case.id, case.images)})["warnings"]]
 
 
+@pytest.mark.slow
 def test_new_hippocampus_scans_bring_no_warning(real_data, tmp_path):
     _, plan = plan_from(real_data / "Task04_Hippocampus", tmp_path, 208)
     scans = find_images(real_data / "Task04_Hippocampus", 1)
     assert len(scans) == 130 and warnings_for(scans, plan) == []
 
 
+@pytest.mark.slow
 def test_held_out_ixi_scans_bring_no_warning(real_data, tmp_path):
     manifest, plan = plan_from(real_data / "ixi", tmp_path, 20)
     assert warnings_for(manifest.cases[20:], plan) == []

@@ -132,9 +132,7 @@ class Detection(PatchTask[DetectionOptions]):
 
     def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
         shared = [name for name, case in facts.items() if case.shared]
-        overlap = (
-            f"Structures overlap in {abridge(shared)}. The smaller takes the shared voxels, before boxes are drawn."
-        )
+        overlap = f"Structures overlap in {abridge(shared)}. For their boxes, the smaller takes those voxels."
         return [*changed_parts(plan, facts), *[overlap] * bool(shared), *(outside_the_body(facts) if plan.crop else [])]
 
     def sampling(self, plan: Plan, cases: int, multiple: Sequence[int] | None) -> Sampling:

@@ -75,6 +75,7 @@ def test_any_task_starts_from_it_with_other_channels(run, tmp_path, task):
     first = "backbone.stem.layers.0.conv.weight"
     assert ours[first].shape[1] == 2 and ours[first].sum(1).allclose(theirs[first].sum(1), atol=1e-6)
     shared = [key for key in theirs if key.startswith(("backbone.stages", "decoder.0")) and key in ours]
+    shared = [key for key in shared if ours[key].shape == theirs[key].shape]  # a table of positions may be resized
     assert len(shared) > 20 and all(ours[key].equal(theirs[key]) for key in shared)
 
 
