@@ -187,9 +187,9 @@ def test_a_table_may_name_a_patients_folder(export, tmp_path):
 
 def test_volumes_beside_an_export_are_predicted_too(tmp_path):
     for name in "ab":  # two series in one folder
-        write_series(tmp_path / "dicom" / name, np.zeros((4, 4, 3)), np.eye(4), study(name))
+        dicom.write_series(tmp_path / "dicom" / name, NOISE, np.eye(4), dicom.study(name))
         for file in list((tmp_path / "dicom" / name).iterdir()):
             file.rename(tmp_path / "dicom" / f"{name}_{file.name}")
-    synthetic.save(tmp_path / "scan.nii", np.random.default_rng(0).normal(size=(4, 4, 3)))
-    synthetic.save(tmp_path / "scan_mask.nii", np.ones((4, 4, 3), np.uint8))
+    save(tmp_path / "scan.nii", NOISE)
+    save(tmp_path / "scan_mask.nii", np.ones((4, 4, 3), np.uint8))
     assert [case.id for case in find_images(tmp_path)] == ["a", "b", "scan"]
