@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -23,7 +24,10 @@ def main() -> None:
         ["indexing"],
     ]
     if args.data is not None:
+        runs = Path("runs", time.strftime("bench-%Y%m%d-%H%M%S"))
         commands.append(["accuracy", str(args.data)])
+        commands += [[name, str(args.data), "--runs", str(runs)] for name in ("detection", "pretraining", "search")]
+        commands.append(["finetuning", str(runs / "openkbp_2" / "segmentation")])
     for name, *arguments in commands:
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
     publish.main()

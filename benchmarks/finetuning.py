@@ -9,6 +9,7 @@ import numpy as np
 from fire.parser import DefaultParseValue
 
 import medvit
+from benchmarks.few import store
 from medvit.atomic import write_json
 from medvit.bundle.arguments import split_settings
 from medvit.data.manifests import read_manifest
@@ -43,8 +44,8 @@ def main() -> None:
     own, rest = parser.parse_known_args()
     settings = {key: DefaultParseValue(str(value)) for key, value in split_settings(rest)[1].items()}
     found = {seed: fine_tune(own.parent, seed, own.scored, **settings) for seed in own.seeds}
-    for seed, scores in found.items():
-        print(f"Seed {seed}: {scores['mean_dice']:.4f} to {scores['child_mean_dice']:.4f} on {scores['cases']} cases")
+    name = Path(read_yaml(own.parent.configs / "train.yaml")["dataset_dir"]).name
+    store("finetuning", " ".join([name, *rest]), {"seeds": list(found.values())})
 
 
 if __name__ == "__main__":

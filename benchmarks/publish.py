@@ -124,6 +124,51 @@ def _partial() -> Rows:
         yield _command(trial), _device(trial), *(f"{x:.2f}" for x in (trial["score"], *trial["classes"].values()))
 
 
+def _stored(benchmark: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for report in results(benchmark):
+        yield from ((_device(report), name, trial) for name, trial in report["trials"].items())
+
+
+def _detection() -> Rows:
+    yield "Device", "Data", "Boxes from", "mAP", "mAP at 0.5", "FROC", "Sensitivity at 1 false alarm", "Top box"
+    for device, name, trial in _stored("detection"):
+        for task, scores in trial["boxes"].items():
+            figures = [f"{scores[key]:.2f}" for key in ("map", "map_50", "froc", "sensitivity")]
+            figures[-1] += " ({:.2f} to {:.2f})".format(*scores["sensitivity_interval"])
+            yield device, name, task, *figures, f"{scores['top_box']:.2f}" if name.startswith("openkbp") else ""
+
+
+def _uncertainty() -> Rows:
+    yield "Device", "Data", "Cases", "Mean Dice", "Rank correlation of `uncertainty` with Dice"
+    for device, name, trial in _stored("detection"):
+        figures = f"{trial['mean_dice']:.3f}", f"{trial['uncertainty_correlation']:.2f}"
+        yield device, name, trial["boxes"]["segmentation"]["cases"], *figures
+
+
+def _pretraining() -> Rows:
+    yield "Device", "Data", "Labelled", "Minutes of pretraining + training", "Score by seed", "Mean ± sd"
+    for device, name, trial in _stored("pretraining"):
+        digits = 3 if trial["score"] == "mean_dice" else 1
+        for arm, scores in trial["scores"].items():
+            minutes = f"{trial['pretraining']:g} + {trial['training']:g}" if arm == "pretrained" else f"0 + {arm[8:]}"
+            each, mean = ", ".join(f"{s:.{digits}f}" for s in scores), f"{fmean(scores):.{digits}f}"
+            yield device, name, trial["labelled"], minutes, each, f"{mean} ± {stdev(scores):.{digits}f}"
+
+
+def _finetuning() -> Rows:
+    yield "Device", "Parent's data", "Cases scored", "Parent's Dice, by seed", "Change"
+    for device, name, trial in _stored("finetuning"):
+        before = ", ".join(f"{each['mean_dice']:.3f}" for each in trial["seeds"])
+        yield device, name, trial["seeds"][0]["cases"], before, ", ".join(f"{s['change']:+.3f}" for s in trial["seeds"])
+
+
+def _search() -> Rows:
+    yield "Device", "Seed", "Minutes", "Trials", "The rate that is too low", "The defaults", "The winner"
+    for device, name, trial in _stored("search"):
+        scores = (f"{trial['scores'][role]:.3f}" for role in ("yours", "defaults", "best"))
+        yield device, name, f"{trial['minutes']:.1f}", trial["trials"], *scores
+
+
 def _indexing() -> Rows:
     yield "Device", "Files", "Seconds", "ms a file", "Share of the bytes read"
     for report in results("indexing"):
@@ -160,6 +205,11 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "age": _age,
     "sarcoma": lambda: _scores("sarcoma/"),
     "partial": _partial,
+    "detection": _detection,
+    "uncertainty": _uncertainty,
+    "pretraining": _pretraining,
+    "finetuning": _finetuning,
+    "search": _search,
     "indexing": _indexing,
     "step": _step,
     "classes": _classes,

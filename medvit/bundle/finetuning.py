@@ -9,7 +9,7 @@ import numpy as np
 
 from medvit.bundle.settings import TrainingSettings, task_for
 from medvit.console import times
-from medvit.data.inheritance import SCALING, inherit_plan, match_plans
+from medvit.data.inheritance import SCALING, inherit_plan, match_plans, outputs_of_a_class
 from medvit.data.plan import Plan
 from medvit.data.planner import Wishes
 from medvit.errors import abridge
@@ -57,7 +57,7 @@ def inherited_config(asked: TrainingSettings, config: Mapping[str, Any], chosen:
     needed = with_dependencies(theirs, [*parts, "imports"], stop=["plan"])
     found |= {key: value for key, value in needed.items() if key in parts or key not in config}
     if asked.plan_file is None:
-        found |= {key: value for key, value in parent.task.planned(parent.plan).items() if config.get(key) == AUTO}
+        found |= {key: value for key, value in parent.task.bequeathed(parent.plan).items() if config.get(key) == AUTO}
     if "model_args" in found:
         args = found.pop("model_args")
         if asked.model in (AUTO, theirs["model"]) and (args := _for_head(args, theirs["model"], parent, task.head)):
@@ -163,12 +163,18 @@ def _unlike_channels(plan: Plan, parent: Plan, inputs: Collection[int | None]) -
 
 def _describe_outputs(plan: Plan, parent: Plan) -> tuple[list[str], list[str]]:
     match = match_plans(plan, parent)
-    pairs = list(zip(plan.outputs, match.outputs, strict=True))[match.background :]
+    pairs = list(zip(plan.outputs, match.outputs, strict=True))[match.background :: outputs_of_a_class(plan) or 1]
     known = [
         name if name == parent.outputs[j] else f"{name} as {parent.outputs[j]}" for name, j in pairs if j is not None
     ]
     new = [name for name, j in pairs if j is None]
-    lost = [name for j, name in enumerate(parent.outputs) if j not in match.outputs]
+    lost = [
+        name
+        for j, name in list(enumerate(parent.outputs))[:: outputs_of_a_class(parent) or 1]
+        if j not in match.outputs
+    ]
     parts = [f"{label}: {abridge(names, 12)}." for label, names in (("Known", known), ("New", new)) if names]
     dropped = f"These data lack the parent's {abridge(lost, 12)}, which the new model will not predict."
+    if bool(plan.regions) != bool(parent.regions):
+        dropped = "Only one of this run and its parent predicts regions, so the head starts anew. Set regions as there."
     return [" ".join(parts)] if parts else [], [dropped] if lost and plan.task == parent.task else []

@@ -94,7 +94,7 @@ def _load(folder: Path) -> _Run:
         headline = (task := task_of_summary(summary)).headline
         statistic, units = headline.from_rows(rows)
         truth = {(row["case"], row.get("class", "")): headline.truth(row) for row in rows}
-        classes = frozenset(summary.get("columns") or summary["classes"])
+        classes = frozenset(summary.get("columns") or summary.get("classes", ()))
         settings = _flatten(read_json(settings_file)) if settings_file.is_file() else None
     except MedvitError:
         raise

@@ -63,10 +63,12 @@ def cross_validate(experiments: Experiments, settings: Mapping[str, Any]) -> Pat
             if fold > 0 and not ranks.on_first(partial(getattr, folder, "has_progress")):
                 follow_run(workflow, request, folds[0], ["fold"])
             gc.collect()  # the last fold's network and optimiser are in reference cycles
-            workflow.parser.get_parsed_content("experiment").scores_test = False  # the ensemble does
+            experiment = workflow.parser.get_parsed_content("experiment")
+            experiment.scores_test = False  # the ensemble does
+            if findings.split and experiment.split.test != findings.split.test:
+                raise MedvitError(f"Fold {fold} would hold out other test cases than fold 0. Mark them in a table.")
             workflow.run()
         if not ranks.on_first(lambda: root.finished):
-            experiment = workflow.parser.get_parsed_content("experiment")
             with root.claimed(), staged_eval(root) as staging:
                 ranks.on_first(lambda: _write_ensemble(root, folds, experiment.model_name))
                 ranks.on_first(lambda: _pool(root, folds, experiment, staging, task))

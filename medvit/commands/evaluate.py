@@ -114,7 +114,7 @@ def score_test_cases(run: RunFolder, experiment: Experiment, staging: Path) -> N
     asked = experiment.settings
     if not asked.test_fraction:
         return
-    own = {key: getattr(asked, key) for key in ("dataset_dir", "cache_dir", "patient_regex")}
+    own = {key: getattr(asked, key) for key in ("dataset_dir", "cache_dir", "patient_regex", *experiment.task.reading)}
     own |= {"output_dir": staging / TEST, "split": "test", "device": str(experiment.request.device)}
     parser = open_run(run, "evaluate", **own).parser
     parser.get_parsed_content("job").predict_and_score(parser.get_parsed_content("evaluator"))

@@ -25,6 +25,7 @@ class Columns:
         remembered: which of these are a run's, and so give way where the data have another layout.
         modalities: of a model's channels, to choose DICOM series by where no pattern does.
         suv: whether PET series are converted to SUV.
+        repeats: whether a scan may have several rows, of which the first counts.
     """
 
     labels: tuple[str, ...] = ("label",)
@@ -38,6 +39,7 @@ class Columns:
     remembered: tuple[str, ...] = ()
     modalities: tuple[str, ...] = ()
     suv: bool = True
+    repeats: bool = False
 
     def insists(self, key: str) -> bool:
         """Whether the user has set this for this data set."""

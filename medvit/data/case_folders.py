@@ -11,6 +11,7 @@ from medvit.data.folders import find_scans
 from medvit.data.listing import SPLIT_NAMES, Listing, check_count
 from medvit.data.masks import structures_of
 from medvit.data.patterns import MASK_WORD, channel_name, matches, precision, stem
+from medvit.data.segments import Spellings
 from medvit.errors import MedvitError, abridge
 from medvit.io.paths import case_id, entries
 from medvit.io.segments import label_objects
@@ -127,6 +128,7 @@ def read_case_folders(root: Path, folders: Sequence[CaseFolder], columns: Column
     }
     # Label maps may each have a name of their own, but then no case has two.
     separate = max(map(len, labels)) > 1 or bool(titles & set(map(name_key, known))) or columns.insists("structures")
+    separate |= bool(columns.structures) and any(map(Spellings(columns.structures).key, titles))
     separate |= 1 < len(titles) <= len(folders) / 2 or (len(titles) > 1 and len(columns.label_files) > 1)
     for case, folder, names in zip(name_cases(folders), folders, labels, strict=True):
         if case.split == "test" and not names:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from medvit.data.case import MASKS, Case, Columns, Manifest, Structure
 from medvit.data.dicom_index import Export, Series
+from medvit.data.identities import patient_of
 from medvit.data.listing import Listing
 from medvit.data.masks import structures_of
 from medvit.data.patterns import as_flags, modality_named
-from medvit.data.privacy import HIDDEN, hide, pseudonym
+from medvit.data.privacy import HIDDEN, hide
 from medvit.data.roles import MAX_SHOWN, AmbiguousLayout
 from medvit.data.segments import Spellings
 from medvit.errors import MedvitError, abridge
@@ -28,7 +29,7 @@ class Selection:
 
     def cases(self) -> list[Case]:
         """Each is named by its PatientID, with a number where the patient has several, in the order of their dates."""
-        names = [_patient(first) for first, *_ in self.channels]
+        names = [patient_of(first.header) for first, *_ in self.channels]
         counts, numbers, cases = Counter(name.casefold() for name in names), Counter[str](), []
         for name, channels in zip(names, self.channels, strict=True):
             numbers[name.casefold()] += 1
@@ -38,14 +39,6 @@ class Selection:
             images, files = zip(*((each.path, each.files) for each in channels), strict=True)
             cases.append(Case(own, images, patient=name, series=files, private=channels[0].private))
         return cases
-
-
-def _patient(series: Series) -> str:
-    """The PatientID as a file name, unless it is missing or gives away the name or the birth date."""
-    given = series.header.patient
-    if not given or hide(given, series.private) != given:
-        return pseudonym(given or series.header.study)
-    return re.sub(r"[^\w.-]+|^\.", "_", given)[:64]
 
 
 def _studies(scans: Iterable[Series]) -> list[list[Series]]:
@@ -62,6 +55,12 @@ def _prefer(found: list[Series], better: Iterable[Series]) -> list[Series]:
     return list(better) or found
 
 
+def _closest(series: Series, patterns: Sequence[str]) -> list[str]:
+    """Of the patterns that fit, those with the most plain characters: `*t1*gd*` takes its series from `*t1*`."""
+    plain = {pattern: len(re.sub(r"[*?]", "", pattern)) for pattern in patterns if series.fits(pattern)}
+    return [pattern for pattern, count in plain.items() if count == max(plain.values())]
+
+
 def choose_series(export: Export, patterns: Sequence[str], labelled: Sequence[Series] = ()) -> Selection:
     """A case for each series that fits the first pattern. Within a study, those in `labelled` are preferred."""
     chosen, contoured = Selection(problems=list(export.problems), notes=list(export.notes)), set(labelled)
@@ -69,25 +68,29 @@ def choose_series(export: Export, patterns: Sequence[str], labelled: Sequence[Se
         if not any(each.fits(pattern) for each in export.scans):
             raise AmbiguousLayout(describe(export, f"image_files: no series in {export.root} fits {pattern}."))
     for study in _studies(export.scans):
-        firsts, *others = ([each for each in study if each.fits(pattern)] for pattern in patterns)
+        firsts, *others = ([each for each in study if pattern in _closest(each, patterns)] for pattern in patterns)
         firsts, *others = (_prefer(each, (s for s in each if not s.header.uncorrected)) for each in (firsts, *others))
         for first in _prefer(firsts, (each for each in firsts if each in contoured)):
             rest = [_prefer(each, (s for s in each if s.header.frames == first.header.frames)) for each in others]
             faults = [(pattern, found) for pattern, found in zip(patterns[1:], rest, strict=True) if len(found) != 1]
-            if not faults:
-                chosen.channels.append([first, *(found[0] for found in rest)])
+            if not faults and len(set(channels := [first, *(found[0] for found in rest)])) < len(patterns):
+                chosen.problems.append(
+                    f"{patient_of(first.header)}: one series would be two channels. Narrow image_files."
+                )
+            elif not faults:
+                chosen.channels.append(channels)
             for pattern, found in faults:
                 if found:
                     titles = abridge([each.title for each in found])
-                    chosen.problems.append(f"{_patient(first)}: {pattern} fits {titles}. Narrow image_files.")
+                    chosen.problems.append(f"{patient_of(first.header)}: {pattern} fits {titles}. Narrow image_files.")
                 elif first in contoured:
                     chosen.problems.append(
-                        f"{_patient(first)}: the study of {first.title} has no series like {pattern}."
+                        f"{patient_of(first.header)}: the study of {first.title} has no series like {pattern}."
                     )
     used = {each for channels in chosen.channels for each in channels}
-    if unused := [f"{_patient(each)} {each.title}" for each in export.scans if each not in used]:
+    if unused := [f"{patient_of(each.header)} {each.title}" for each in export.scans if each not in used]:
         chosen.notes.append(f"{len(unused)} other series are left out: {abridge(unused, 3)}.")
-    if lacking := sorted(set(map(_patient, export.scans)) - set(map(_patient, used))):
+    if lacking := sorted({patient_of(s.header) for s in export.scans} - {patient_of(s.header) for s in used}):
         chosen.warnings.append(f"{abridge(lacking)}: no study has {' and '.join(patterns)}, so they are left out.")
     if any(not channels[0].header.patient for channels in chosen.channels):
         chosen.warnings.append("Some series have no PatientID, so each such study counts as a patient of its own.")
@@ -99,7 +102,8 @@ def fitting_patterns(export: Export, columns: Columns) -> tuple[str, ...]:
     if columns.insists("image_files"):
         return columns.image_files
     own = [p if any(each.fits(p) for each in export.scans) else modality_named(p) for p in columns.image_files]
-    return tuple(own) if own and all(own) else columns.modalities
+    found = tuple(own) if own and all(own) else columns.modalities
+    return found if len(set(found)) == len(found) else columns.image_files  # a modality cannot tell T1 from T2
 
 
 def read_export(export: Export, columns: Columns) -> Manifest:
@@ -132,8 +136,8 @@ def read_export(export: Export, columns: Columns) -> Manifest:
         where, targets = hide(str(one.path), one.private), [each for each in fitting[one] if each in firsts]
         if not near[one]:
             listing.problems.append(
-                f"{where}: no series of the patient {_patient(one)} is in this {one.modality}'s frame of reference. "
-                "Export the scan on which it was drawn, or remove it."
+                f"{where}: no series of the patient {patient_of(one.header)} is in this {one.modality}'s frame of "
+                "reference. Export the scan on which it was drawn, or remove it."
             )
         elif len(targets) > 1 and not all(each.header.series in one.header.refers_to for each in targets):
             listing.problems.append(f"{where} may belong to {abridge([s.title for s in targets])}. Narrow image_files.")
@@ -176,7 +180,7 @@ def _structures(objects: Sequence[tuple[Series, bool]], wanted: Spellings, chose
                 holders.setdefault(key, (one, direct)) if (key := wanted.key(each.name)) else (one, direct)
             )
             if holder is one:
-                drawn.append(each)
+                drawn.append(replace(each, name=hide(each.name, one.private)))
             elif was_direct == direct:
                 faults.append(f"{holder.path} and {one.path} both have {each.name}. Choose one with label_files.")
     if faults:
@@ -206,7 +210,7 @@ def describe(export: Export, opening: str) -> str:
         patients[f"{each.modality} {text!r}"].add(each.header.patient)
     for each in export.labels:
         try:
-            names.update({structure.name for structure in structures_of(each.path) or ()})
+            names.update({hide(structure.name, each.private) for structure in structures_of(each.path) or ()})
         except MedvitError as error:
             faults.append(hide(str(error), each.private))
     lines = [

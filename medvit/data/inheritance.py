@@ -37,9 +37,22 @@ def _by_name(names: Sequence[str | None], known: Sequence[str | None]) -> list[i
 def _match_outputs(plan: Plan, parent: Plan) -> list[int | None]:
     if plan.task != parent.task or plan.averaging != parent.averaging or bool(plan.targets) != bool(parent.targets):
         return [None] * plan.num_classes
-    found = _by_name(plan.outputs, parent.outputs)
+    if each := outputs_of_a_class(plan):
+        return [
+            None if j is None else (j - 1) * each + k for j in _match_classes(plan, parent)[1:] for k in range(each)
+        ]
+    return _by_name(plan.outputs, parent.outputs) if plan.regions or plan.targets else _match_classes(plan, parent)
+
+
+def outputs_of_a_class(plan: Plan) -> int:
+    """How many `targets` each class but the background has, the first under its name. 0 if they are no class's."""
+    return plan.num_classes // (len(plan.classes) - 1) if plan.targets and plan.outputs[:1] == plan.classes[1:2] else 0
+
+
+def _match_classes(plan: Plan, parent: Plan) -> list[int | None]:
+    found = _by_name(plan.classes, parent.classes)
     named = plan.named_values.keys() & parent.named_values.keys()
-    for i, value in enumerate([] if plan.regions else plan.label_values):
+    for i, value in enumerate(plan.label_values):
         # Where either side has no name, only the mask value is left to go by.
         if found[i] is None and value not in named and value in parent.label_values:
             found[i] = j if (j := parent.label_values.index(value)) not in found else None
@@ -141,6 +154,6 @@ def _mirrors(plan: Plan, parent: Plan, match: Match) -> dict[str, Any]:
     if not same:
         axes = [axis for axis in plan.mirror_axes if axis in parent.mirror_axes]
         return {"mirror_axes": axes, "mirror_pairs": plan.mirror_pairs if 0 in axes else []}
-    value = {j: own for own, j in zip(plan.label_values, match.outputs, strict=False)}
+    value = {j: own for own, j in zip(plan.label_values, _match_classes(plan, parent), strict=False)}
     pairs = [tuple(value[parent.label_values.index(each)] for each in pair) for pair in parent.mirror_pairs]
     return {"mirror_axes": parent.mirror_axes, "mirror_pairs": pairs}

@@ -10,6 +10,7 @@ from medvit.console import say
 from medvit.data.case import DEFAULT_COLUMNS, Case, Columns
 from medvit.data.datalists import channel_names, list_entries, read_description
 from medvit.data.folders import IMAGE_FOLDERS, find_scans, only_data_set, subfolder, tables_in
+from medvit.data.identities import identified
 from medvit.data.layouts import archive_cases
 from medvit.data.listing import case_in_row, case_of, check_count, distinguish, split_channel
 from medvit.data.roles import is_mask
@@ -39,6 +40,7 @@ def find_images(path: Path, channels: int = 1, columns: Columns = DEFAULT_COLUMN
         raise MedvitError(f"{path} holds no scans. Expected {FORMATS}.")
     check_count(path, len(cases))
     cases = distinguish(list({(case, *case.cells.items()): case for case in cases}.values()))
+    cases = identified(cases) if columns.suv else cases
     taken, seen, unique = {case.id for case in cases}, set(), []
     for case in cases:
         name, number = case.id, 1
@@ -99,7 +101,10 @@ def _cases_in_folder(folder: Path, channels: int, columns: Columns) -> list[Case
     scans = find_scans(folder)
     nested = all(scan.parent != folder or scan.is_dir() for scan in scans)
     images = (_scans_in(folder, "imagests") or _scans_in(folder, *IMAGE_FOLDERS)) if nested else []
-    if (columns.insists("image_files") or not images) and (found := Tree(folder, columns).scans(channels)):
+    top = folder if columns.insists("image_files") or not images else None
+    if top is None and any(scan.is_dir() for scan in images):  # a DICOMDIR's export has an IMAGES folder too
+        top = next(parent for parent in (images[0], *images[0].parents) if parent.parent == folder)
+    if top and (found := Tree(top, columns).scans(channels)):
         for line in found[1]:
             say(line)
         return found[0]

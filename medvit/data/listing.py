@@ -158,8 +158,8 @@ class Listing:
         cases, problems = [], list(self.problems)
         for group in _group(distinguish(self.cases), lambda case: case.id):
             files = list(dict.fromkeys(str(case.images[0]) for case in group))
-            if len(group) == 1:
-                cases += group
+            if len(group) == 1 or (self.columns.repeats and len(files) == 1):
+                cases.append(group[0])
             elif len(files) == 1:
                 problems.append(f"{files[0]} is listed {len(group)} times. Keep one.")
             else:

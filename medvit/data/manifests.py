@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Columns, Manifest
+from medvit.data.case import CELLS, DEFAULT_COLUMNS, MASKS, Columns, Manifest, Split
 from medvit.data.datalists import read_datalist
 from medvit.data.folders import only_data_set, tables_in
+from medvit.data.identities import identified
 from medvit.data.layouts import list_pairs, read_archive, read_case_table, read_class_folders
 from medvit.data.listing import PATIENT_COLUMN
 from medvit.data.patterns import channel_name
@@ -46,6 +47,8 @@ def read_manifest(
     manifest = _choose(path, task, columns, list((label_names or {}).values()))
     if columns.image_files and not manifest.image_files:
         manifest = _look_inside(manifest, columns)
+    if columns.suv:  # a run from before that reading knows its cases by their folders
+        manifest = _identified(manifest)
     manifest = name_structures(manifest, label_names, columns) if manifest.task == MASKS else manifest
     if not columns.suv:
         manifest = replace(manifest, cases=tuple(replace(case, suv=False) for case in manifest.cases))
@@ -53,6 +56,16 @@ def read_manifest(
         unused = _unused_tables(path if path.is_dir() else path.parent, manifest)
         manifest = replace(manifest, warnings=(*manifest.warnings, *unused))
     return manifest
+
+
+def _identified(manifest: Manifest) -> Manifest:
+    cases = identified(manifest.cases)
+    names = {old.id: new.id for old, new in zip(manifest.cases, cases, strict=True)}
+    folds = tuple(
+        Split(*(tuple(sorted(names.get(name, name) for name in side)) for side in (fold.train, fold.val, fold.test)))
+        for fold in manifest.folds
+    )
+    return replace(manifest, cases=tuple(sorted(cases, key=lambda case: case.id)), folds=folds)
 
 
 def _look_inside(manifest: Manifest, columns: Columns) -> Manifest:

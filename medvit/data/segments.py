@@ -69,11 +69,13 @@ def name_structures(
     if unwanted := [name for name, _ in found.most_common() if wanted.key(name) is None]:
         notes.append(f"These structures are left out: {abridge(unwanted, 12)}.")
     manifest = replace(manifest, cases=tuple(cases), problems=tuple(problems), notes=tuple(notes), drawn=drawn)
-    manifest = _number(manifest, wanted, declared)
+    manifest = _number(manifest, wanted, declared, known is not None)
+    if known and columns.missing == UNLABELLED:  # also one of the model's that none of these cases has
+        manifest = replace(manifest, label_names={**declared, **manifest.label_names})
     return _settle_missing(_without_empty(manifest, columns), columns.missing, from_slicer)
 
 
-def _number(manifest: Manifest, wanted: Spellings, declared: Mapping[int, str]) -> Manifest:
+def _number(manifest: Manifest, wanted: Spellings, declared: Mapping[int, str], by_model: bool) -> Manifest:
     """A name's value is the declared one, or its place in `structures`, or else the one that it mostly has."""
     listed = [
         (key, each) for case in manifest.cases for each in case.structures or () if (key := wanted.key(each.name))
@@ -109,7 +111,9 @@ def _number(manifest: Manifest, wanted: Spellings, declared: Mapping[int, str]) 
         warnings += (f"The segment {names[0]} is taken for the background, and is not scored.",)
     names = {value: name for value, name in sorted(names.items()) if value not in (0, manifest.ignore_label)}
     theirs, ours = abridge(list(names.values()), 20), abridge(list(declared.values()), 20)
-    if unknown := [names[value] for value in sorted(set(names) - set(declared))] if declared else []:
+    # A model has no class for a segment that was empty in every case. If one is not, its voxels tell.
+    checked = declared and not (by_model and matched)
+    if unknown := [names[value] for value in sorted(set(names) - set(declared))] if checked else []:
         problems += (f"The segments {abridge(unknown)} are none of {ours}. Match them with structures.",)
     elif declared and not matched and (len(seen) > len(keys) or not seen):
         warnings += (f"The segments {theirs} are taken for {ours}. If that is wrong, match them with structures.",)

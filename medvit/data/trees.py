@@ -132,12 +132,15 @@ class Tree:
             )
         chosen = choose_series(self.export, patterns)
         raise_problems(chosen.problems, self.root)
-        files = (
-            find_scans(self.root) if self.volumes and channels == 1 and not self.given.insists("image_files") else []
-        )
+        takes_all = self.volumes and channels == 1 and not self.given.insists("image_files")
+        files = find_scans(self.root) if takes_all else []
         scans = {f for f in files if not (f.is_dir() or has_segments(f) or is_mask(f, self.root, self.given))}
         rest = [name for name in self.volumes if self.root / name not in scans]
         said = [f"{abridge(rest)} are masks or no DICOM, and are left out."] * bool(rest)
+        if self.given.image_files not in ((), patterns):
+            said.append(
+                f"No series is like {abridge(self.given.image_files)}, so {abridge(patterns)} is taken instead."
+            )
         return [*chosen.cases(), *(case_of([file]) for file in sorted(scans))], [*chosen.warnings, *chosen.notes, *said]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from medvit.console import warn
 from medvit.data.case import Case
+from medvit.data.privacy import hide
 from medvit.engines import ranks
 from medvit.engines.inferers import logits_in_slabs, needs_slabs
 from medvit.engines.progress import showing
@@ -147,7 +148,7 @@ class Predictor(SupervisedEvaluator):
         except MedvitError as error:
             if isinstance(error, OSError):
                 raise
-            self.failures.append(f"{output['case'].id}: {error}")
+            self.failures.append(f"{output['case'].id}: {hide(str(error), output['case'].private)}")
             self.state.output = {}
         for warning in output.get("warnings", ())[said:]:
             self._warn(warning)

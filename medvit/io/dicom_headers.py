@@ -12,15 +12,7 @@ MAX_REMEMBERED = 2**20
 _TAGS = (
     *("Modality", "SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID"),
     *("PatientID", "PatientName", "PatientBirthDate", "StudyDate", "SeriesNumber", "SeriesDescription"),
-    *(
-        "ImagePositionPatient",
-        "ImageType",
-        "ImageOrientationPatient",
-        "NumberOfFrames",
-        "Rows",
-        "CorrectedImage",
-        "StructureSetLabel",
-    ),
+    *("ImageType", "ImageOrientationPatient", "NumberOfFrames", "Rows", "CorrectedImage", "StructureSetLabel"),
     *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence", "StructureSetROISequence"),
     "ImagePositionPatient",
 )

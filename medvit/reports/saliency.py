@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from medvit.errors import MedvitError
 from medvit.networks import ViT
 from medvit.networks.classifier import Classifier
+from medvit.networks.detector import Detector
 from medvit.networks.grids import Size, product, shrink
 from medvit.networks.layers import split_heads
 from medvit.networks.mixer import AttentionPath
@@ -107,7 +108,9 @@ def _grad_cam(model: Model, x: Tensor, target: int, sigmoid: bool) -> Tensor:
         if not 0 <= target < len(logits):
             raise MedvitError(f"The class index is {target}. Give one from 0 to {len(logits) - 1}.")
         score = logits[target]
-        if not isinstance(model, Classifier):
+        if isinstance(model, Detector):  # its other maps are no rivals of this one
+            score = score[score > (score.max() + score.median()) / 2].sum()
+        elif not isinstance(model, Classifier):
             score = score[score > 0 if sigmoid else logits.argmax(0) == target].sum()
         maps = [output[-1] if name == "stem" else output for (name, _), output in outputs.items()]
         gradients = torch.autograd.grad(score, maps)

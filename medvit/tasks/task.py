@@ -80,6 +80,7 @@ class Task(ABC, Generic[Own]):
         head: the network's, one of `networks.factory.HEADS`.
         headline: the score that stands for a run, and its direction.
         curves: the keys of a summary that end the validation curves.
+        reading: its settings that say how the training set is to be read, and that prediction does not remember.
         fewest_steps: in an epoch.
         trains_on_patches: and so may grow them, and coarsen the spacing, to fit a budget.
         output_format: the output's type and format in MONAI's metadata.
@@ -90,6 +91,7 @@ class Task(ABC, Generic[Own]):
     headline: ClassVar[Headline]
     options_type: ClassVar[type[Options]] = Options
     curves: ClassVar[Sequence[str]] = ()
+    reading: ClassVar[Sequence[str]] = ()
     fewest_steps = 10
     trains_on_patches = False
     output_format = ("tuples", "n/a")
@@ -152,6 +154,10 @@ class Task(ABC, Generic[Own]):
     def planned(self, plan: Plan) -> dict[str, Any]:
         """Its own settings that may be `auto`, as the plan decides them."""
         return {}
+
+    def bequeathed(self, plan: Plan) -> dict[str, Any]:
+        """Those of `planned` that the weights count on, and so a run that starts from this one takes over."""
+        return self.planned(plan)
 
     def labelled_as(self, plan: Plan) -> dict[str, Any]:
         """Its own settings that say what the labels mean, as the plan has them."""

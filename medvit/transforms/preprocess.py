@@ -115,7 +115,7 @@ class LoadCase:
             "image": torch.from_numpy(image.data[:, *geometry.kept].copy(order="C")),
             "geometry": geometry,
             "warnings": [
-                *stored.warnings,
+                *(f"{case.id}: {line}" if case.private else line for line in stored.warnings),
                 *odd,
                 *(f"{case.id}: {line}" for line in surprises(self.plan, image, ranges)),
             ],

@@ -93,3 +93,17 @@ def test_the_last_layer_of_every_baseline_is_found(task):
             ).state_dict()
         last = {key for key, value in state.items() if value.shape[:1] == (7,)}
         assert last and last == set(filter(WRITES_OUTPUT.fullmatch, state)), name
+
+
+def test_a_detectors_maps_and_mirror_pairs_follow_their_class():
+    def detector(*names, **changes):
+        targets = [Target(name=f"{name}{part}") for name in names for part in ("", ": size")]
+        return plan(
+            classes=["background", *names], label_values=list(range(len(names) + 1)), targets=targets, **changes
+        )
+
+    assert match_plans(detector("polyp"), detector("nodule")).outputs == [None, None]
+    assert match_plans(detector("label 1"), detector("object")).outputs == [0, 1]
+    parent = detector("a", "b", "left", "right", mirror_pairs=[(3, 4)], mirror_axes=[0])
+    child = inherited(detector("b", "left", "right", "a"), parent)
+    assert match_plans(child, parent).outputs == [2, 3, 4, 5, 6, 7, 0, 1] and child.mirror_pairs == [(2, 3)]

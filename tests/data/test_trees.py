@@ -193,3 +193,33 @@ def test_volumes_beside_an_export_are_predicted_too(tmp_path):
     save(tmp_path / "scan.nii", NOISE)
     save(tmp_path / "scan_mask.nii", np.ones((4, 4, 3), np.uint8))
     assert [case.id for case in find_images(tmp_path)] == ["a", "b", "scan"]
+
+
+def test_a_series_is_one_channel_only(tmp_path):
+    common = dicom.study()
+    for value, text in enumerate(("T1", "T1 gd")):
+        dicom.write_series(tmp_path / "IMAGES", np.full(SHAPE, value), np.eye(4), common, "MR", SeriesDescription=text)
+    (case,) = find_images(tmp_path, 2, Columns(image_files=("*t1*", "*t1*gd*"), remembered=("image_files",)))
+    assert read_image(case).data[:, 0, 0, 0].tolist() == [0, 1]
+    with pytest.raises(MedvitError, match="no series.*t2"):
+        find_images(
+            tmp_path, 2, Columns(image_files=("*gd*", "*t2*"), remembered=("image_files",), modalities=("MR",) * 2)
+        )
+
+
+def test_dicom_in_class_folders_keeps_names_out_and_patients_whole(tmp_path):
+    for kind, folder, patient, name in [
+        ("a", "Doe_1", "7", "Doe^J"),
+        ("b", "Doe_2", "7", "Doe^J"),
+        ("b", "x", "8", "Roe"),
+    ]:
+        dicom.write_series(tmp_path / kind / folder, NOISE, np.eye(4), dicom.study(patient, PatientName=name))
+    assert [(c.id, c.patient) for c in read_manifest(tmp_path).cases] == [("7_1", "7"), ("7_2", "7"), ("x", "8")]
+    assert [case.id for case in find_images(tmp_path)] == ["7_1", "7_2", "x"]
+
+
+def test_a_remembered_spelling_finds_the_only_mask(tmp_path):
+    lay_out(tmp_path, ["{0}/ct.nii"], ["{0}/GTV.nii"])
+    columns = Columns(structures=(("tumour", ("GTV",)),), remembered=("structures",))
+    case = read_manifest(tmp_path, None, {1: "tumour"}, columns).cases[0]
+    assert np.unique(read_mask(case, read_image(case)).data).tolist() == [0, 1]

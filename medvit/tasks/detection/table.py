@@ -10,9 +10,12 @@ from typing import Any
 
 from medvit.data.case import CELLS, MASKS, Case, Columns, Manifest, Mark
 from medvit.data.folders import find_scans, only_data_set, tables_in
+from medvit.data.identities import identified
 from medvit.data.inputs import find_images
 from medvit.data.listing import MAX_SUGGESTIONS, Listing, case_of, cell_text, check_count
+from medvit.data.patterns import channel_name
 from medvit.data.plan import Plan
+from medvit.data.trees import look_inside
 from medvit.errors import MedvitError, abridge, nearest, raise_problems
 from medvit.io.numbers import parse_numbers
 from medvit.io.paths import locate
@@ -60,7 +63,7 @@ def read_box_table(path: Path, columns: Columns, frame: str | None, plan: Plan |
     raise_problems(problems, path)
 
     listing, warnings = Listing(path, CELLS, Columns(raw=True)), list[str]()
-    for case, own in _scans(path, rows, scan, plan, listing.problems, warnings):
+    for case, own in _scans(path, rows, scan, columns, plan, listing.problems, warnings):
         where = f"{path}, line {own[0].line}" if own else str(path)
         shared = {key: _shared(path, own, key, listing.problems) for key in rows[0] if key not in {*required, label}}
         marks = tuple(Mark(values[row.line], *boxes[row.line], row.line) for row in own if row.line in boxes)
@@ -73,9 +76,14 @@ def read_box_table(path: Path, columns: Columns, frame: str | None, plan: Plan |
             listing.problems.append(f"{path}, line {twice[0]}: this box is listed again further down. Keep one.")
         if len(listing.cases) > count:
             cells = {key: cell for key, cell in record.items() if key not in ("frame", "score")}
-            listing.cases[-1] = replace(listing.cases[-1], id=case.id, mask=path, marks=marks, cells=cells)
-    manifest = listing.manifest(label_names=names, label_values=(0, *names))
-    return replace(manifest, task=MASKS, warnings=(*manifest.warnings, *warnings))
+            found = replace(listing.cases[-1], id=case.id, mask=path, marks=marks, cells=cells, series=case.series)
+            listing.cases[-1] = replace(found, patient=found.patient or case.patient, private=case.private)
+    channels = tuple(map(channel_name, columns.image_files)) if len(columns.image_files) > 1 else ()
+    manifest = listing.manifest(
+        label_names=names, label_values=(0, *names), image_files=columns.image_files, modalities=channels
+    )
+    cases = tuple(sorted(identified(manifest.cases), key=lambda case: case.id))
+    return replace(manifest, cases=cases, task=MASKS, warnings=(*manifest.warnings, *warnings))
 
 
 def _geometry_columns(header: Sequence[str]) -> list[list[str]]:
@@ -139,7 +147,13 @@ def _classes(
 
 
 def _scans(
-    path: Path, rows: Sequence[Row], column: str, plan: Plan | None, problems: list[str], warnings: list[str]
+    path: Path,
+    rows: Sequence[Row],
+    column: str,
+    columns: Columns,
+    plan: Plan | None,
+    problems: list[str],
+    warnings: list[str],
 ) -> list[tuple[Case, list[Row]]]:
     """Each scan with its rows. `image` holds paths; the other columns name scans in and below the table's folder."""
     if not rows:
@@ -158,8 +172,15 @@ def _scans(
                 f"{path} does not list {abridge(others)}, so {len(others)} scan(s) are not used. If they hold nothing, "
                 "give each a row with no box."
             )
-        return list(groups.items())
-    scans: Mapping[str, Case] = {case.id: case for case in find_images(path.parent, plan.in_channels if plan else 1)}
+        if columns.insists("image_files") and not any(scan.is_dir() for scan in listed):
+            problems.append(f"image_files is set, and {path} lists files, not folders to choose from. Leave it out.")
+        inner = [
+            (look_inside([case], columns) if columns.image_files else ([case], []), own) for case, own in groups.items()
+        ]
+        problems += [problem for (_, faults), _ in inner for problem in faults]
+        return [(case, own) for (cases, _), own in inner for case in cases]
+    channels = plan.in_channels if plan else len(columns.image_files) or 1
+    scans: Mapping[str, Case] = {case.id: case for case in find_images(path.parent, channels, columns)}
     for row in rows:
         if name := next((name for name in (row[column], cell_text(row[column])) if name in scans), None):
             groups[scans[name]].append(row)

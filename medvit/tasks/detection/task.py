@@ -75,15 +75,16 @@ class Detection(PatchTask[DetectionOptions]):
     name = head = "detection"
     headline = Headline("map", "mAP at IoU 0.1", detection.headline, "truth_")
     options_type = DetectionOptions
+    reading = ("box_frame",)
     curves, output_format = CURVES, ("image", "n/a")
 
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:
         if len(columns.labels) > 1:
             raise MedvitError("label_column is a list, and detection takes one column of classes or masks. Give one.")
         if not columns.insists("label_files") and (table := find_table(existing(source))):
-            if given := [key for key in ("structures", "missing") if columns.insists(key)]:
-                key = given[0].replace("missing", "missing_structures")
-                raise MedvitError(f"{key} is for masks, and {table} is a table of boxes. Leave it out.")
+            named = {"structures": columns.structures, "missing_structures": columns.missing}
+            if given := [key for key, value in named.items() if value and key not in columns.remembered]:
+                raise MedvitError(f"{given[0]} is for masks, and {table} is a table of boxes. Leave it out.")
             return read_box_table(table, columns, self.options.box_frame, plan)
         manifest = read_manifest(source, MASKS, (plan and plan.named_values) or None, replace(columns, task=self.name))
         if columns.missing == UNLABELLED:
@@ -130,6 +131,9 @@ class Detection(PatchTask[DetectionOptions]):
     def planned(self, plan: Plan) -> dict[str, Any]:
         return {"crop": plan.crop, "single_object": plan.single_object, "min_object_voxels": plan.min_object_voxels}
 
+    def bequeathed(self, plan: Plan) -> dict[str, Any]:
+        return {"crop": plan.crop}
+
     def plan_warnings(self, plan: Plan, facts: Mapping[str, Facts]) -> list[str]:
         shared = [name for name, case in facts.items() if case.shared]
         overlap = f"Structures overlap in {abridge(shared)}. For their boxes, the smaller takes those voxels."
@@ -140,7 +144,7 @@ class Detection(PatchTask[DetectionOptions]):
 
     def scans_among(self, listed: list[Case]) -> list[Case]:
         """A table of boxes lists a scan once for each."""
-        return sorted({(case.images, case.row): case for case in reversed(listed)}.values(), key=lambda case: case.id)
+        return sorted({(c.images, c.series, c.row): c for c in reversed(listed)}.values(), key=lambda case: case.id)
 
     def label_notes(self, manifest: Manifest, plan: Plan) -> list[str]:
         return other_names(manifest, plan)

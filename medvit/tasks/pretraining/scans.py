@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from medvit.data.case import CELLS, MASKS, Columns, Manifest
-from medvit.data.folders import IMAGE_FOLDERS, find_scans, subfolder
+from medvit.data.folders import IMAGE_FOLDERS, find_scans, subfolder, tables_in
 from medvit.data.inputs import find_images
 from medvit.data.manifests import read_manifest
 from medvit.data.patterns import channel_name
@@ -21,7 +21,11 @@ def read_scans(source: Path, columns: Columns, channels: int | None) -> Manifest
     if (listed := _listed(source, columns)) is None:
         cases = find_images(images, channels or len(columns.image_files) or 1, columns)
         names = tuple(map(channel_name, columns.image_files)) if len(columns.image_files) > 1 else ()
-        return Manifest(source, CELLS, tuple(cases), modalities=names, image_files=columns.image_files)
+        unused = tuple(
+            f"{table} has no column image, so no patient or split in it counts."
+            for table in (tables_in(source) if source.is_dir() else ())
+        )
+        return Manifest(source, CELLS, tuple(cases), modalities=names, image_files=columns.image_files, warnings=unused)
     warnings, notes = list(listed.warnings), []
     known = {path.resolve() for case in listed.cases for path in case.images}
     if images != source and (others := [scan.name for scan in find_scans(images) if scan.resolve() not in known]):
@@ -44,5 +48,5 @@ def _listed(source: Path, columns: Columns) -> Manifest | None:
         if not (found.problems or only_folders):
             return found
     with suppress(MedvitError):
-        return read_manifest(source, None, None, replace(columns, labels=("image",), raw=True))
+        return read_manifest(source, None, None, replace(columns, labels=("image",), raw=True, repeats=True))
     return None

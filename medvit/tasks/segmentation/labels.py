@@ -88,6 +88,10 @@ def name_after_file(manifest: Manifest, facts: Mapping[str, Facts]) -> Manifest:
 def unknown_values(manifest: Manifest, facts: Mapping[str, Facts], plan: Plan | None) -> Manifest:
     """For label maps, `unlabelled` means that a value which a case lacks was not drawn."""
     values = set(plan.label_values) if plan else {value for case in facts.values() for value in case.voxels}
+    if (
+        len(values - {0, manifest.ignore_label}) == 1
+    ):  # the file is that structure's, and an empty one says it is absent
+        return manifest
     lacking = {name: tuple(sorted(values - {0, manifest.ignore_label, *case.voxels})) for name, case in facts.items()}
     cases = tuple(
         replace(case, unknown=lacking[case.id]) if case.structures is None else case for case in manifest.cases

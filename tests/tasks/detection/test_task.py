@@ -40,13 +40,14 @@ def run(boxes, tmp_path_factory):
     """Trained as the stock command does it."""
     folder, config = tmp_path_factory.mktemp("run") / "run", str(bundle_configs("detection") / "train.yaml")
     settings = {"max_epochs": 1, "iterations_per_epoch": 50, "learning_rate": 0.01, "augmentation": "none"}
-    settings |= {"dataset_dir": str(boxes), "output_dir": str(folder), "box_frame": "lps"}
+    settings |= {"dataset_dir": str(boxes), "output_dir": str(folder), "box_frame": "lps", "test_fraction": 0.15}
     monai.bundle.run(config_file=config, logging_file=False, **synthetic.QUICK | settings)
     return folder
 
 
 def test_it_learns_and_reports(run):
     assert read_json(run / "eval/summary.json")["map"] > 0.9
+    assert read_json(run / "eval/test/summary.json")["cases"] == 1
     page = (run / "eval/report.html").read_text()
     assert re.search(r"<h2>Hits: \d", page) and "=&lt;b&gt;" in page and "=<b>" not in page
     tags = EventAccumulator(str(RunFolder(run).tensorboard)).Reload().Tags()
@@ -68,8 +69,8 @@ def test_predictions_and_markups_lie_on_the_objects(run, boxes, tmp_path):
 def test_a_table_and_masks_score_alike_and_the_frame_is_asked_for_again(run, boxes, tmp_path, command):
     status, printed = command("evaluate", run, dataset_dir=boxes, output_dir=tmp_path / "table")
     assert status == 2 and "Set box_frame" in printed
-    medvit.evaluate(run, boxes, tmp_path / "table", box_frame="lps", tta=False)
-    medvit.evaluate(run, boxes.parent / "masks", tmp_path / "masks", tta=False)
+    medvit.evaluate(run, boxes, tmp_path / "table", box_frame="lps", tta=False, split="all")
+    medvit.evaluate(run, boxes.parent / "masks", tmp_path / "masks", tta=False, split="all")
     assert medvit.compare(tmp_path / "table", tmp_path / "masks").entries[1].difference == 0
 
 

@@ -108,3 +108,10 @@ def test_a_data_sets_split_holds_and_scans_without_a_mask_count(datasets, tmp_pa
     found = read_scans(data, Columns(), None)
     assert make_split(found, "all", 5).test == ("case_06", "case_07") and found.cases[3].patient == "p1"
     assert "does not list 2 scan(s)" in found.warnings[0]
+
+
+def test_more_minutes_and_a_comparison(run, tmp_path):
+    longer = medvit.train(pretrained=run, output_dir=tmp_path / "longer", max_epochs=1, iterations_per_epoch=2)
+    before, summary = (read_json(each / "eval/summary.json") for each in (run, longer))
+    assert summary["parent"]["loss"] == pytest.approx(before["loss"])
+    assert medvit.compare(run, longer).entries[1].difference == pytest.approx(summary["loss"] - before["loss"])
