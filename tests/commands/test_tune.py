@@ -57,7 +57,7 @@ def test_it_prunes_and_keeps_to_its_minutes(datasets, tmp_path, monkeypatch):
         score = -abs(np.log(own["learning_rate"] / 6e-3))
         pruned = should_stop(1, score)
         clock[0] += 60 * own["max_minutes"] * (0.4 if pruned else 1)
-        return Outcome(score, 1, pruned, (score,) * 300)
+        return Outcome(score, 1, pruned, tuple(np.random.default_rng(0).normal(score, 1e-3 * score**2 + 1e-4, 300)))
 
     for module in ("commands.tune", "bundle.search_store"):
         monkeypatch.setattr(f"medvit.{module}.time", SimpleNamespace(time=lambda: clock[0]))

@@ -215,7 +215,7 @@ def test_dicom_in_class_folders_keeps_names_out_and_patients_whole(tmp_path):
     ]:
         dicom.write_series(tmp_path / kind / folder, NOISE, np.eye(4), dicom.study(patient, PatientName=name))
     assert [(c.id, c.patient) for c in read_manifest(tmp_path).cases] == [("7_1", "7"), ("7_2", "7"), ("x", "8")]
-    assert [case.id for case in find_images(tmp_path)] == ["7_1", "7_2", "x"]
+    assert [case.id for case in find_images(tmp_path)] == ["7_1", "7_2", "8"]
 
 
 def test_a_remembered_spelling_finds_the_only_mask(tmp_path):

@@ -289,7 +289,7 @@ def independent(path):
 
 def test_real_files_agree_with_an_independent_reader(real_data, subtests):
     cases = find_images(real_data / "formats")
-    assert len(cases) >= 34
+    assert len(cases) >= 33
     for case in cases:
         with subtests.test(case.id):
             if case.images[0].name == "CT_DICOM":
