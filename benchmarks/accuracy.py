@@ -79,7 +79,7 @@ def trials() -> Iterator[Trial]:
     for seed, (name, arguments) in itertools.product(SEEDS, CONTENDERS.items()):
         yield Trial(f"peers/{name}/{seed}", OPENKBP, f"{arguments} {PEER_BUDGET} --seed {seed}")
     yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")
-    for fold in range(5):
+    for fold in (2, 3, 4):  # the defaults were tuned on the others
         yield Trial(f"sarcoma/{fold}", "sarcoma", f"{PET_CT} --max_minutes 5 --fold {fold}")
     for meaning in ("unlabelled", "absent"):
         yield Trial(f"partial/{meaning}", "openkbp_partial", f"--missing_structures {meaning} --max_minutes 2")

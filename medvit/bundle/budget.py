@@ -40,7 +40,7 @@ SCANS_PER_BUDGET = 100  # training should see as many voxels as this many scans 
 MIN_SCAN_VOXELS = 128**3  # a budget affords scans of this size, however short it is
 # Small patches that lie inside a large structure never show its edge. So training should see as many voxels as this
 # many cubes hold that are as thick as the thinnest structure.
-STRUCTURES_PER_BUDGET, MIN_STRUCTURE_VOXELS = 50_000, 8
+STRUCTURES_PER_BUDGET, MIN_STRUCTURE_VOXELS = 80_000, 8
 
 
 @dataclass

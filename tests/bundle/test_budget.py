@@ -51,7 +51,7 @@ def test_a_short_budget_gets_a_quick_model_growing_patches_and_coarser_voxels(pl
     assert [reason.split(":")[0] for reason in run.budget.reasons] == ["model", "patch_stages", "spacing"]
 
 
-@pytest.mark.parametrize(("minutes", "across"), [(5, 16), (40, 32)])
+@pytest.mark.parametrize(("minutes", "across"), [(5, 13), (40, 26)])
 def test_small_patches_show_the_edge_of_a_large_structure(planned, minutes, across):
     assert 0.7 * across < 20 / planned(max_minutes=minutes, ignore_label=2).plan.spacing[0] <= across
 
