@@ -92,7 +92,7 @@ def _geometry_columns(header: Sequence[str]) -> list[list[str]]:
 
 def _read_boxes(
     path: Path, rows: Sequence[Row], geometry: Sequence[str], frame: str | None
-) -> tuple[dict[int, Any], list[str]]:
+) -> tuple[dict[int, tuple[Any, Any]], list[str]]:
     """By line, the centre in RAS and the size."""
     if rows and frame is None and "frame" not in rows[0]:
         raise MedvitError(
