@@ -1,10 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import nrrd
 import numpy as np
 import pytest
 
 from medvit.data.case import Case
+from medvit.data.checks import label_problems
 from medvit.data.inputs import find_images
 from medvit.data.manifests import read_manifest
 from medvit.data.masks import read_mask
@@ -60,9 +62,16 @@ def test_segments_are_matched_by_name(mixed):
 
 def test_a_models_or_a_manifests_values_come_first(mixed):
     assert_values(read_manifest(mixed, None, {1: "lesion", 5: "liver"}), 5, 1)
-    assert "lesion are none of liver, spleen" in read_manifest(mixed, None, {1: "liver", 2: "spleen"}).problems[0]
     (mixed / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "Liver": 7, "lesion": 3}}))
     assert_values(read_manifest(mixed), 7, 3)
+
+
+def test_a_segment_that_the_model_lacks_is_refused_by_name(mixed):
+    cases = read_manifest(mixed, None, {1: "liver", 2: "spleen"}).cases
+    facts = {case.id: SimpleNamespace(voxels=np.unique(read_mask(case, read_image(case)).data)) for case in cases}
+    plan = SimpleNamespace(classes=["background", "liver", "spleen"], label_values=[0, 1, 2], ignore_label=None)
+    problems = label_problems(cases, facts, plan)
+    assert len(problems) == 4 and "a: has lesion, and the model's are liver, spleen" in problems[0]
 
 
 def test_the_smaller_of_two_overlapping_segments_wins_with_a_warning(tmp_path):

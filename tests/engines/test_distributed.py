@@ -180,7 +180,8 @@ def test_a_signal_to_one_rank_stops_both_and_changes_nothing(root, seen):
 
 def test_the_first_rank_alone_prepares_the_cache_and_writes_shared_files(root, seen):
     assert [rank["prepared"] for rank in seen] == [11 + 25, 0]
-    assert {Path(path).parent.name for path in seen[1]["written"] if str(root) in path} == {"predictions"}
+    folders = {Path(path).parent.name for path in seen[1]["written"] if str(root) in path}
+    assert folders == {"predictions", "held"}  # each rank notes what it holds of the cache
     assert len(list((root / "whole" / "tensorboard").iterdir())) == 1
     assert (root / "log").read_text().count("Finished all") == 1
 
