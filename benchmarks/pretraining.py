@@ -28,8 +28,8 @@ class Setup:
 
 SETUPS = {
     "hippocampus": Setup(HIPPOCAMPUS, 3, 10, 1, (1,)),
-    "openkbp": Setup(OPENKBP, 5, 1, 0.25, (1.25,)),
-    "ixi_age": Setup(IXI, None, 0.75, 0.25, (1,), "mae", "regression"),
+    "openkbp": Setup(OPENKBP, 5, 2, 0.5, (0.5, 2.5)),
+    "ixi_age": Setup(IXI, None, 1, 0.5, (0.5, 1.5), "mae", "regression"),
 }
 
 
