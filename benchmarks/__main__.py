@@ -26,7 +26,8 @@ def main() -> None:
     if args.data is not None:
         runs = Path("runs", time.strftime("bench-%Y%m%d-%H%M%S"))
         commands.append(["accuracy", str(args.data)])
-        commands += [[name, str(args.data), "--runs", str(runs)] for name in ("detection", "pretraining", "search")]
+        for name in ("partial", "detection", "pretraining", "search"):
+            commands.append([name, str(args.data), "--runs", str(runs)])
         commands.append(["finetuning", str(runs / "openkbp_2" / "segmentation")])
     for name, *arguments in commands:
         subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)

@@ -81,8 +81,6 @@ def trials() -> Iterator[Trial]:
     yield Trial("hippocampus/defaults/3", HIPPOCAMPUS, "--max_minutes 3")
     for fold in (2, 3, 4):  # the defaults were tuned on the others
         yield Trial(f"sarcoma/{fold}", "sarcoma", f"{PET_CT} --max_minutes 5 --fold {fold}")
-    for meaning in ("unlabelled", "absent"):
-        yield Trial(f"partial/{meaning}", "openkbp_partial", f"--missing_structures {meaning} --max_minutes 2")
     yield Trial("ixi/defaults", IXI, "--max_minutes 0.4", "cv")
     yield Trial("hippocampus_cv/15", HIPPOCAMPUS, "hippocampus_iformer --max_minutes 15", "cv")
     for (name, model), fold in itertools.product(AGE_MODELS.items(), range(5)):

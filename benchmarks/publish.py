@@ -117,16 +117,16 @@ def _classes() -> Rows:
             yield _device(report), job, f"{few:.1f}", f"{many:.1f}", f"{many / few:.2f}", *peaks
 
 
-def _partial() -> Rows:
-    found = [trial for _, trial in trials("partial/")]
-    yield "`medvit`", "Device", "Mean Dice", *(found[0]["classes"] if found else ())
-    for trial in found:
-        yield _command(trial), _device(trial), *(f"{x:.2f}" for x in (trial["score"], *trial["classes"].values()))
-
-
 def _stored(benchmark: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
     for report in results(benchmark):
         yield from ((_device(report), name, trial) for name, trial in report["trials"].items())
+
+
+def _partial() -> Rows:
+    found = list(_stored("partial"))
+    yield "Device", "`missing_structures`", "Mean Dice", *(found[0][2]["classes"] if found else ())
+    for device, name, trial in found:
+        yield device, f"`{name}`", *(f"{x:.2f}" for x in (trial["mean_dice"], *trial["classes"].values()))
 
 
 def _detection() -> Rows:
