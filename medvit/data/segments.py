@@ -157,7 +157,7 @@ def _without_empty(manifest: Manifest, columns: Columns) -> Manifest:
         )
         return replace(manifest, problems=(*manifest.problems, f"{opening} {advice}"))
     if columns.missing == ABSENT:
-        return replace(manifest, warnings=(*manifest.warnings, f"{opening} All of them counts as background."))
+        return replace(manifest, warnings=(*manifest.warnings, f"{opening} They count as background throughout."))
     cases = tuple(case for case in manifest.cases if case.structures != ())
     return replace(manifest, cases=cases, warnings=(*manifest.warnings, f"{opening} They are left out."))
 
