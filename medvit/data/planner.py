@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from medvit.data.body import AIR_HU
+from medvit.data.body import AIR_HU, BODY_HU
 from medvit.data.case import Manifest
 from medvit.data.patterns import channel_name
 from medvit.data.plan import Channel, Plan
@@ -45,8 +45,14 @@ class Wishes:
     structure_voxels: float = math.inf
 
 
-def assemble_plan(manifest: Manifest, cases: Sequence[Facts], wishes: Wishes, **own: Any) -> Plan:
-    """`own` is what the task decided: its name, `spacing`, `roi_size`, `mirror_axes` and the outputs."""
+def assemble_plan(
+    manifest: Manifest, cases: Sequence[Facts], wishes: Wishes, *, in_body: bool = False, **own: Any
+) -> Plan:
+    """`own` is what the task decided: its name, `spacing`, `roi_size`, `mirror_axes` and the outputs.
+
+    Args:
+        in_body: air stays in a CT's window, but has no say in its upper end, mean and deviation.
+    """
     spacings, extents = (
         np.array([case.spacing for case in cases]),
         np.array([kept_extent(case, False) for case in cases]),
@@ -54,7 +60,7 @@ def assemble_plan(manifest: Manifest, cases: Sequence[Facts], wishes: Wishes, **
     shared = {
         "spacing": np.round(own["spacing"], 5).tolist(),
         "strides": halvings(own["roi_size"], list(own["spacing"]), MAX_HALVINGS),
-        "channels": _channels(cases, manifest, wishes.normalization),
+        "channels": _channels(cases, manifest, wishes.normalization, in_body),
         "seen_spacing": (spacings.min(0).tolist(), spacings.max(0).tolist()),
         "seen_extent": (extents.min(0).tolist(), extents.max(0).tolist()),
         "oriented": all(case.oriented for case in cases),
@@ -98,7 +104,7 @@ def size_steps(size: np.ndarray, spacing: np.ndarray, wishes: Wishes) -> np.ndar
     return np.minimum(multiple, np.maximum(skipped, 2))
 
 
-def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] | None) -> list[Channel]:
+def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] | None, in_body: bool) -> list[Channel]:
     ranges = np.array([case.ranges for case in cases])
     count = ranges.shape[1]
     kinds = list(wished or [""])
@@ -116,7 +122,10 @@ def _channels(cases: Sequence[Facts], manifest: Manifest, wished: Sequence[str] 
         entry: dict[str, Any] = {"seen_low": (low.min(), low.max()), "seen_high": (high.min(), high.max())}
         if kind == "ct":
             values = np.concatenate([case.foreground[i] for case in labelled])
-            clip = np.percentile(values, [0.5, 99.5]).round(2)
+            floor = np.percentile(values, 0.5)
+            if in_body and (values > BODY_HU).any():
+                values = values[values > BODY_HU]
+            clip = np.array([floor, np.percentile(values, 99.5)]).round(2)
             # Structures of one flat value would clip the whole scan to a constant.
             clip = clip if clip[0] < clip[1] else np.array([low.min(), high.max()])
             values = values.clip(*clip)

@@ -82,6 +82,14 @@ def test_ct_statistics_come_from_the_foreground_of_the_training_cases():
     assert plan_for(train, [facts((9, 9, 9), (7, 7, 7), foreground=(5000, 9000))] * 5) == plan
 
 
+@pytest.mark.parametrize("air", [20, 100, 180])
+def test_the_air_around_the_body_does_not_set_the_scale_for_pretraining(air):
+    quantiles = [-1000.0] * air + np.linspace(-300, 700, 200 - air).tolist()
+    case = facts(ranges=(CT,)).model_copy(update={"foreground": [quantiles], "voxels": {}, "centres": {}})
+    (channel,) = plan_for([case], task="pretraining").channels
+    np.testing.assert_allclose([*channel.clip, channel.mean, channel.std], [-1000, 695, 200, 295], atol=10)
+
+
 def test_classes_are_the_mask_values_without_the_ignored_one():
     names = {17: "kidney", 1053: "kidney", 9: "absent"}
     plan = plan_for(

@@ -67,7 +67,7 @@ class Pretraining(PatchTask[PretrainingOptions]):
         grid["mirror_axes"] = [0] if wishes.mirror_axes is None else wishes.mirror_axes
         # The only label is where the body is. It moves with the image, as a mask does.
         body = {"classes": ["air", "body"], "label_values": [0, 1], "activation": "none"}
-        plan = assemble_plan(manifest, cases, wishes, task=self.name, **grid, **body)
+        plan = assemble_plan(manifest, cases, wishes, in_body=True, task=self.name, **grid, **body)
         return plan.model_copy(update={"targets": [Target(name=channel.name) for channel in plan.channels]})
 
     def predicted_voxels(self, plan: Plan, cases: Sequence[Facts], inferer: Any, network: nn.Module) -> float:
