@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,10 @@ class Experiment:
     def match(self) -> Match | None:
         """How the channels and outputs correspond to those of the run that `pretrained` names."""
         parent = parent_of(self.settings.pretrained)
-        return None if parent is None else match_plans(self.plan, parent.plan)
+        if parent is None:
+            return None
+        decoder = parent.task.lends_decoder or parent.plan.task == self.plan.task
+        return replace(match_plans(self.plan, parent.plan), decoder=decoder)
 
     @property
     def scores_parent(self) -> bool:

@@ -17,6 +17,7 @@ READS_IMAGE = re.compile(
     r"((backbone\.stem|detail)\.layers\.0\.conv|swinViT\.patch_embed\.proj|convInit\.conv|features\.conv0|conv1"
     r"|(encoder1\.layer|input_block|skip_layers\.downsample)\.conv[13]\.conv)\.weight"
 )
+DECODER = ("decoder.", "detail.")
 UNETR_KERNEL = "vit.patch_embedding.patch_embeddings.weight"
 
 
@@ -26,11 +27,13 @@ class Match:
 
     Attributes:
         background: whether the first output is one, from which new classes will take their voxels.
+        decoder: whether the trained decoder is taken.
     """
 
     inputs: Sequence[int | None]
     outputs: Sequence[int | None]
     background: bool = False
+    decoder: bool = True
 
     @property
     def knows_task(self) -> bool:
@@ -41,7 +44,9 @@ def rearrange(weights: Weights, target: Weights, match: Match) -> Weights:
     """A new channel gets zero weights, so the network starts as it was. Without any known channel, none is touched."""
     result, knows_inputs = dict(weights), any(index is not None for index in match.inputs)
     for key, value in weights.items():
-        if WRITES_OUTPUT.fullmatch(key):
+        if not match.decoder and key.startswith(DECODER):
+            del result[key]
+        elif WRITES_OUTPUT.fullmatch(key):
             del result[key]
             if key in target and value.shape[1:] == target[key].shape[1:] and (match.knows_task or match.background):
                 result[key] = _rows(value, target[key], match, key.endswith("bias"))

@@ -19,8 +19,7 @@ HEADS, HEAD_DIM = 4, 24  # of the block that carries a ViT's tokens to the hidde
 class Reconstructor(Segmenter):
     """(batch, channels, *size), NaN where it is hidden, to the whole image.
 
-    Hidden values never reach the network, so no convolution, pooling or norm can pass them on. The decoder is the
-    segmenter's, which starts from it.
+    Hidden values never reach the network, so no convolution, pooling or norm can pass them on.
 
     Args:
         mask_ratio: the share of the body's blocks that are hidden. A ViT encodes only the rest of its patches.

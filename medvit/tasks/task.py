@@ -83,6 +83,7 @@ class Task(ABC, Generic[Own]):
         reading: its settings that say how the training set is to be read, and that prediction does not remember.
         fewest_steps: in an epoch.
         trains_on_patches: and so may grow them, and coarsen the spacing, to fit a budget.
+        lends_decoder: whether a run of another task starts from its decoder, as well as its backbone.
         output_format: the output's type and format in MONAI's metadata.
     """
 
@@ -94,6 +95,7 @@ class Task(ABC, Generic[Own]):
     reading: ClassVar[Sequence[str]] = ()
     fewest_steps = 10
     trains_on_patches = False
+    lends_decoder = True
     output_format = ("tuples", "n/a")
 
     def __init__(self, options: Any = None) -> None:

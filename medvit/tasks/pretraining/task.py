@@ -52,6 +52,7 @@ class Pretraining(PatchTask[PretrainingOptions]):
     # The hidden voxels decide the baseline, so only runs that hid the same ones compare.
     headline = Headline("loss", "reconstruction loss", mean_loss, "baseline_loss", True, math.inf)
     options_type = PretrainingOptions
+    lends_decoder = False  # a segmenter learns more slowly from it than from a new one, on CT and on MRI
     output_format = ("image", "n/a")
 
     def read(self, source: Path, columns: Columns, plan: Plan | None) -> Manifest:

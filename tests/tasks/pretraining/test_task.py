@@ -74,9 +74,19 @@ def test_any_task_starts_from_it_with_other_channels(run, tmp_path, task):
     ours, theirs = network.state_dict(), torch.load(RunFolder(run).weights, weights_only=True)
     first = "backbone.stem.layers.0.conv.weight"
     assert ours[first].shape[1] == 2 and ours[first].sum(1).allclose(theirs[first].sum(1), atol=1e-6)
-    shared = [key for key in theirs if key.startswith(("backbone.stages", "decoder.0")) and key in ours]
+    shared = [key for key in theirs if key.startswith("backbone.stages") and key in ours]
     shared = [key for key in shared if ours[key].shape == theirs[key].shape]  # a table of positions may be resized
     assert len(shared) > 20 and all(ours[key].equal(theirs[key]) for key in shared)
+    decoder = [key for key in ours if key.startswith("decoder.") and ours[key].ndim > 1 and key in theirs]
+    assert (decoder or task == "classification") and not any(ours[key].equal(theirs[key]) for key in decoder)
+
+
+def test_more_pretraining_keeps_the_decoder(run, scans, tmp_path):
+    settings = {"task": "pretraining", "pretrained": run, "dataset_dir": scans, "output_dir": tmp_path / "run"}
+    ours = open_training([], settings | {"num_folds": 3}).parser.get_parsed_content("network").state_dict()
+    theirs = torch.load(RunFolder(run).weights, weights_only=True)
+    decoder = [key for key in theirs if key.startswith(("decoder.", "detail.", "head."))]
+    assert decoder and all(ours[key].equal(theirs[key]) for key in decoder)
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)
