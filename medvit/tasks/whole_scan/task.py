@@ -51,7 +51,7 @@ class WholeScanTask(Task[Own]):
                 for groups in self.groupings(training)
             ]
             axes = [axis for axis in safe[0] if all(axis in each for each in safe)]
-        grid = {"spacing": spacing, "roi_size": roi_size, "mirror_axes": axes}
+        grid: dict[str, Any] = {"spacing": spacing, "roi_size": roi_size, "mirror_axes": axes}
         return assemble_plan(manifest, cases, wishes, task=self.name, **grid, **outputs)
 
     def answer_cells(self, plan: Plan, answers: np.ndarray) -> dict[str, Any]:
