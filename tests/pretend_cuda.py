@@ -145,7 +145,7 @@ if __name__ == "__main__":
 
     from medvit.commands import doctor
 
-    doctor.SIDES["cuda"] = doctor.SMALL_SIDE = 32  # a GPU's sizes would take a CPU many minutes
+    doctor.SIDES["cuda"] = 32  # a GPU's size would take a CPU many minutes
     del sys.argv[0]
     with pretending():
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
