@@ -16,6 +16,10 @@ MAX_DRAWN_OUTLINE = 0.25  # the share of the structures' faces along an axis tha
 FLAT_COST = 0.3  # of a step between equal voxels, where one across a typical difference costs 1 more
 STRUCTURE_LEAD = 1.8  # a structure takes a voxel if every other class is this many times as far
 BACKGROUND_LEAD = 1.0  # less, as people draw the background further from an edge than they draw a structure
+BINS = 16  # of a channel's intensities between the strokes, each with as many voxels
+BIN_SMOOTHING = 0.7  # in bins
+LEAST_SHARE = 0.01  # of a class's voxels, that any bin counts as holding
+LIKELIHOOD_POWER = 0.3  # a class whose strokes show an intensity a tenth as often counts as twice as far
 
 
 def is_scribbled(mask: np.ndarray) -> bool:
@@ -38,7 +42,8 @@ def spread_scribbles(image: np.ndarray, mask: np.ndarray, spacing: Sequence[floa
     """The mask with a class wherever the strokes leave little doubt. `image` is (channels, x, y, z).
 
     What lies behind a background stroke, as seen from the structures, is background. A voxel between the strokes
-    takes the class that is clearly nearest, along paths on which a change of intensity counts as distance.
+    takes the class that is clearly nearest, along paths on which a change of intensity counts as distance. A class
+    counts as further the less its strokes look like that voxel.
     """
     to_structure = ndimage.distance_transform_edt(mask <= 0, spacing)
     to_background, nearest = ndimage.distance_transform_edt(mask != 0, spacing, return_indices=True)
@@ -65,9 +70,20 @@ def _nearest_classes(image: np.ndarray, seeds: np.ndarray, between: np.ndarray, 
             for index in classes
         ]
     )
+    likelihoods = [_likelihoods(channel, seeds, between, classes) for channel in image]
+    distances /= np.mean(likelihoods, axis=0) ** LIKELIHOOD_POWER
     best, second = np.partition(distances, 1, axis=0)[:2]
     nearest = classes[distances.argmin(0)]
     return np.where(best * np.where(nearest == 0, BACKGROUND_LEAD, STRUCTURE_LEAD) < second, nearest, -1)
+
+
+def _likelihoods(channel: np.ndarray, seeds: np.ndarray, between: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """(classes, voxels of `between`): the share of each class's seeds that have about the voxel's intensity."""
+    edges = np.quantile(channel[between], np.arange(1, BINS) / BINS)
+    bins = np.searchsorted(edges, channel)
+    counts = np.array([np.bincount(bins[~between & (seeds == index)], minlength=BINS) for index in classes])
+    shares = ndimage.gaussian_filter1d(counts / counts.sum(1, keepdims=True), BIN_SMOOTHING, axis=1)
+    return shares[:, bins[between]] + LEAST_SHARE
 
 
 def _path_costs(image: np.ndarray, between: np.ndarray, spacing: Sequence[float]) -> sparse.csr_matrix:

@@ -42,3 +42,10 @@ def test_only_strokes_are_scribbles():
     doubtful_border = np.where(abs(RADIUS - 15) < 2, -1, truth)
     no_background = np.where(strokes == 0, -1, strokes)
     assert not any(map(is_scribbled, [truth, one_slice, one_box, doubtful_border, no_background]))
+
+
+def test_where_noise_hides_the_edges_a_voxel_joins_the_class_that_it_looks_like():
+    image, truth, strokes = rings(9, 19)
+    noisy = image + np.random.default_rng(1).normal(0, 0.8, image.shape)
+    spread = spread_scribbles(noisy, strokes, SPACING)
+    assert (spread == truth)[truth > 0].mean() > 0.8

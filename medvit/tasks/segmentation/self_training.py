@@ -46,7 +46,7 @@ MIN_PLAUSIBLE_SHARE = 0.2  # with fewer, the plausible ones are so by chance
 CALIBRATION_SCANS = 3
 ANATOMY_SCANS = 12
 MOST_REPEATS = 2  # a model's mask comes up at most this many times as often as a drawn one
-SPREAD = "spread1"  # the cache's part for spread scribbles; its number changes with the method
+SPREAD = "spread2"  # the cache's part for spread scribbles; its number changes with the method
 
 
 @dataclass
