@@ -87,6 +87,7 @@ def _mask_recipe(model: Model, plan: Any) -> MaskRecipe:
         overlap=model.inferer.window_overlap,
         stretch=model.inferer.stretch,
         size_steps=size_steps and list(size_steps),
+        thinnest=list(plan.thinnest_window),
         largest_component=list(restore.largest_component or ()),
         value_type=restore.values.dtype.name,
         region_classes=plan.region_classes if plan.regions and plan.paints_regions else [],

@@ -171,7 +171,7 @@ class WindowInferer(SlidingWindowInferer):
 
     def window_for(self, shape: Sequence[int], network: Callable) -> tuple[int, ...]:
         """The window's size for a scan of this shape, stretched where that is allowed."""
-        return window_size(shape, self.window, self.stretch, self.size_steps(network))
+        return window_size(shape, self.window, self.stretch, self.size_steps(network), self.plan.thinnest_window)
 
     def _stitch(self, inputs: Tensor, network: Callable) -> Tensor:
         if self.plan.num_classes > MAX_PLAIN_CLASSES or context_members(network):

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -99,10 +99,10 @@ class StepLoader:
         self.prepare()
 
     def release(self) -> None:
-        """Give up the loader processes, and the GPU's memory, which prediction needs next."""
+        """Give up the loader processes, the open files, and the GPU's memory, which prediction needs next."""
         self.close()
-        if self.resident:
-            cast(CachedVolumes, self.dataset).keep_on(None)
+        if isinstance(self.dataset, CachedVolumes):
+            self.dataset.keep_on(None)
         self.resident = False
 
     def _fit_shared_memory(self) -> None:

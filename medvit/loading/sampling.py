@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from medvit.loading.cache import Cache
+from medvit.loading.field_of_view import FieldOfView
 from medvit.planning.plan import Plan
 
 MARGIN = 0.125  # of the patch on each side, so that a rotated patch still shows real voxels
 CONTEXT_MARGIN = 0.25  # the same for a sample with a context, which may be turned much further
 CONTEXT_JITTER = 0.1  # of the context, by which it may reach past its scan
-MAX_OPEN_FILES = 600  # each memory map holds one, and a process often has 1,024
+MAX_OPEN_FILES = 128  # each memory map holds one, and a process on a Mac has 256
+MAX_OPEN_BESIDE_GPU = 600  # where no loader process hides the opening; such machines allow 1,024
 AIR_TRIES = 3  # few, so that the network still meets some air
 AIR_MARGIN = 0.05  # above a scan's lowest value, after normalisation
 
@@ -57,16 +59,25 @@ class CachedVolumes(Dataset):
         if device is not None:
             self._resident = {key: torch.from_numpy(self.cache.load(*key)).to(device) for key in self._parts()}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}  # a mapped file would be sent as its content
+
     def _on_host(self, name: str, part: str) -> np.ndarray:
-        """A cached array on the host."""
-        # Without loader processes to hide it, opening a file for each sample would keep a GPU waiting.
-        if self._resident and (name, part) not in self._open and len(self._open) < MAX_OPEN_FILES:
-            self._open[name, part] = self.cache.load(name, part)
-        return self._open[name, part] if (name, part) in self._open else self.cache.load(name, part)
+        """A cached array on the host. Files stay open, as opening one costs more than cutting a small patch from it."""
+        if (name, part) in self._open:
+            return self._open[name, part]
+        array = np.asarray(self.cache.load(name, part))
+        if len(self._open) < (MAX_OPEN_BESIDE_GPU if self._resident else MAX_OPEN_FILES):
+            self._open[name, part] = array
+        return array
 
     def _volume(self, name: str, part: str) -> Tensor:
         """A cached volume, on the device if it is kept there. It must not be changed."""
-        return self._resident[name, part] if self._resident else torch.from_numpy(self.cache.load(name, part))
+        return self._resident[name, part] if self._resident else torch.from_numpy(self._on_host(name, part))
+
+    def _copy(self, name: str, part: str) -> Tensor:
+        """A copy of a whole cached volume, whose file need not stay open."""
+        return self._resident[name, part].clone() if self._resident else torch.tensor(self.cache.load(name, part))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -75,12 +86,12 @@ class CachedVolumes(Dataset):
         return self._whole(self.data[index]) | self._unknown(self.data[index])
 
     def _whole(self, name: str) -> dict[str, Any]:
-        return {"case": name, "image": self._volume(name, "image").clone(), "label": self._label(name)}
+        return {"case": name, "image": self._copy(name, "image"), "label": self._label(name)}
 
     def _label(self, name: str) -> Tensor:
         case = self.cache.cases[name]
         if case.mask:
-            return self._volume(name, "label").clone()
+            return self._copy(name, "label")
         if case.targets:
             return torch.tensor(self.plan.standardize(case.targets), dtype=torch.float32)
         return torch.tensor(-1 if case.class_name is None else self.plan.classes.index(case.class_name))
@@ -105,6 +116,7 @@ class _Stream(CachedVolumes):
         """Change the cases, while none is kept on a device. One that is listed twice comes up twice as often."""
         self.data = list(data)
         self.cache = cache
+        self._open = {}
         self._pass_number = -1
 
     def _lowest(self, name: str) -> np.ndarray:
@@ -192,6 +204,7 @@ class PatchStream(_Stream):
 
     Args:
         jitter: how far that voxel may lie from the centre, as a share of the patch.
+        narrowed: the share of the samples whose scan ends sooner, at a random box around the patch's centre.
     """
 
     cuts_on_device = True
@@ -205,10 +218,12 @@ class PatchStream(_Stream):
         foreground: float,
         transform: Any = None,
         jitter: float = 0.2,
+        narrowed: float = 0.0,
     ) -> None:
         super().__init__(data, cache, plan, seed, transform)
         self.foreground = foreground
         self.jitter = jitter
+        self.narrowed = narrowed
         self._pooled: dict[str, Tensor] = {}
 
     def _place(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -242,7 +257,22 @@ class PatchStream(_Stream):
         }
         if self.plan.context_halvings:
             sample |= self._context(name, start + size / 2, air, rng)
+        if self.narrowed and rng.random() < self.narrowed:
+            self._narrow(sample, start, air, rng)
         return sample
+
+    def _narrow(self, sample: dict[str, Any], start: np.ndarray, air: np.ndarray, rng: np.random.Generator) -> None:
+        """Pad the patch and its context beyond a random field of view, as prediction would pad such a scan."""
+        stride = self.plan.context_stride
+        centre = start + np.divide(sample["image"].shape[1:], 2)
+        view = FieldOfView.around(centre, self._on_host(sample["case"], "image").shape[1:], stride, rng)
+        view.fill_outside(sample["image"], start, air.tolist())
+        view.fill_outside(sample["label"], start, [0])
+        if self.plan.context_halvings:
+            context_centre = (centre - sample["context_offset"].numpy()) / stride
+            context_start = (context_centre - np.divide(sample["context_image"].shape[1:], 2)).round().astype(int)
+            view.pooled(stride).fill_outside(sample["context_image"], context_start, air.tolist())
+            view.pooled(stride).fill_outside(sample["context_label"], context_start, [0])
 
     def _context(self, name: str, centre: np.ndarray, air: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
         """A window of the pooled scan, placed as in prediction, around a patch's centre."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 3
 MAX_ROI_VOXELS = 512**3
+MIN_CONTEXT_LENGTH = 6  # pooled voxels, so that a norm has several tokens
 NEEDS_LABEL_VALUES = "label_values needs a different value for each of classes, starting with 0"
 
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -178,6 +179,13 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     def context_grid(self) -> tuple[int, ...]:
         """The size of the window as the context."""
         return shrink(self.roi_size, self.context_stride)
+
+    @property
+    def thinnest_window(self) -> tuple[int, ...]:
+        """The least window that training shows a network with a context, which goes wrong on a thinner one."""
+        if not self.context_halvings:
+            return (1, 1, 1)
+        return tuple(map(min, self.roi_size, product([self.context_stride, (MIN_CONTEXT_LENGTH,) * 3], 3)))
 
     @property
     def in_channels(self) -> int:

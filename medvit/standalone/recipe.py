@@ -12,6 +12,7 @@ class MaskRecipe:
 
     Attributes:
         size_steps: those in which a window may be stretched, or None.
+        thinnest: the least size of such a window.
         region_classes: the class that is painted for each region, where regions are painted.
         membership: for each class, the regions that it is part of, where regions cross.
         value_type: the mask's NumPy type.
@@ -20,6 +21,7 @@ class MaskRecipe:
     overlap: float
     stretch: float
     size_steps: list[int] | None
+    thinnest: list[int]
     largest_component: list[int]
     value_type: str
     region_classes: list[int] = field(default_factory=list)

@@ -14,18 +14,23 @@ MIN_WEIGHT = 1e-3
 
 
 def window_size(
-    shape: Sequence[int], roi_size: Sequence[int], stretch: float, steps: Sequence[int] | None
+    shape: Sequence[int],
+    roi_size: Sequence[int],
+    stretch: float,
+    steps: Sequence[int] | None,
+    thinnest: Sequence[int] = (1, 1, 1),
 ) -> tuple[int, ...]:
     """The window for a scan. Along an axis of up to `stretch` times `roi_size`, one window spans it.
 
     Args:
         steps: those in which the network takes other sizes than `roi_size`. None if it takes no other.
+        thinnest: a scan that is shorter than this along an axis is padded to it.
     """
     if steps is None:
         return tuple(roi_size)
     return tuple(
-        math.ceil(length / step) * step if length <= stretch * size else size
-        for length, size, step in zip(shape, roi_size, steps, strict=True)
+        math.ceil(max(length, least) / step) * step if length <= stretch * size else size
+        for length, size, step, least in zip(shape, roi_size, steps, thinnest, strict=True)
     )
 
 

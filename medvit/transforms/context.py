@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from medvit.networks.context import Context
+from medvit.networks.grids import shrink
 from medvit.planning.plan import Plan
 from medvit.transfer import to_device
 from medvit.transforms.augment import Augment, vary_intensities
@@ -16,10 +17,9 @@ from medvit.transforms.batch_variation import source_matrix, vary_batch
 from medvit.transforms.sample_variation import vary_samples
 from medvit.transforms.variation import IntensityJitter, Variation
 
-NARROWED_SHARE = 0.35  # of the steps
-# The share of each axis that such a step keeps: slabs, narrower views, and crops around one organ.
-NARROWINGS = ((1, 1, 0.5), (1, 1, 0.25), (0.7, 0.7, 1), (0.5, 0.5, 0.5))
-MIN_NARROWED = 6  # voxels of the context, so that a norm has several tokens
+RESIZED_SHARE = 0.45  # of the steps
+# The share of each axis that such a step shows: slabs, narrower views, crops around one organ, and larger views.
+VIEWS = ((1, 1, 0.5), (1, 1, 0.25), (0.7, 0.7, 1), (0.5, 0.5, 0.5), (1, 1, 1.2), (1.15, 1.15, 1.4))
 
 
 def augment_context(
@@ -54,15 +54,13 @@ def augment_context(
 
 
 def _draw_grid(plan: Plan, size: Sequence[int], size_steps: Sequence[int], seed: int) -> tuple[int, ...]:
-    """The context's size in one step. Some are narrower than the window, as a later scan's field of view may be."""
+    """The context's size in one step. Some differ from the window's, as a later scan's field of view may."""
     rng = np.random.default_rng([seed, 1])
-    if rng.random() >= NARROWED_SHARE:
+    if rng.random() >= RESIZED_SHARE:
         return plan.context_grid
-    grid = np.array(plan.context_grid)
-    least = np.maximum(np.divide(size, plan.context_stride), MIN_NARROWED)
-    wanted = np.maximum(grid * NARROWINGS[rng.integers(len(NARROWINGS))], least)
-    step = np.divide(size_steps, plan.context_stride)
-    return tuple(np.minimum(np.ceil(wanted / step) * step, grid).astype(int).tolist())
+    wanted = np.multiply(plan.roi_size, VIEWS[rng.integers(len(VIEWS))])
+    window = np.ceil(np.max([wanted, size, plan.thinnest_window], axis=0) / size_steps) * size_steps
+    return shrink(window.astype(int).tolist(), plan.context_stride)
 
 
 def _place(

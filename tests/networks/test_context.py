@@ -71,8 +71,9 @@ def test_slabs_of_one_window_are_the_networks_logits(axes, monkeypatch):
     plan = plan_with(roi_size=(32, 32, 32), strides=[(2, 2, 2)] * 4, context_halvings=2, mirror_axes=axes)
     network = model()
     scan = torch.randn(1, 1, 37, 24, 18)
-    padded = torch.nn.functional.pad(scan, (1, 1, 0, 0, 1, 2), value=float(scan.min()))
-    expected = with_flips(network, plan, True)(padded)[..., 1:38, :, 1:19]
+    # The first axis is filled up to the network's step, and the last to the thinnest window that training shows.
+    padded = torch.nn.functional.pad(scan, (3, 3, 0, 0, 1, 2), value=float(scan.min()))
+    expected = with_flips(network, plan, True)(padded)[..., 1:38, :, 3:21]
     torch.testing.assert_close(WindowInferer(plan, plan.roi_size, tta=True)(scan, network), expected)
 
 

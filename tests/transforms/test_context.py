@@ -48,4 +48,26 @@ def test_a_patch_lies_in_its_context_where_its_corner_says(tmp_path, spacing, sh
             place = (corner + voxel + 0.5) / plan.context_stride - 0.5
             seen = [ndimage.map_coordinates(values, place[:, None], order=1)[0] for values in pooled.numpy()]
             assert seen == pytest.approx(image[:, *voxel].tolist(), abs=0.05)
-    assert len(grids) > 1
+    assert plan.context_grid in grids and len(grids) > 1
+    assert (np.multiply(list(grids), plan.context_stride) >= plan.thinnest_window).all()
+
+
+def test_a_narrowed_scan_ends_at_the_same_place_in_its_patch_its_context_and_their_masks(tmp_path):
+    roi_size = (48, 48, 48)
+    plan = plan_with(roi_size=roi_size, strides=halvings(roi_size, (1, 1, 1), 6), context_halvings=2)
+    tissue = np.ones(roi_size)
+    tissue[0, 0, 0] = 0  # so that air is 0
+    cache = open_cache(tmp_path, [save_case(tmp_path, "a", tissue, np.ones(roi_size))], plan)
+    cache.build()
+    stream = PatchStream(["a"], cache, plan, seed=0, foreground=0, narrowed=0.5)
+    kept_shares = []
+    for sample in (stream[i, (16, 16, 16)] for i in range(60)):
+        patch, context = sample["label"][0].numpy(), sample["context_label"][0].numpy()
+        assert patch[12, 12, 12] == 1
+        assert np.count_nonzero(sample["image"][0].numpy() != patch) <= 1
+        assert (sample["context_image"][0].numpy().round() == context).all()
+        corner = sample["context_offset"].numpy() + (4 * np.array(context.shape) - patch.shape) / 2
+        blocks = (np.indices(patch.shape).reshape(3, -1).T + corner).astype(int) // 4
+        assert (context[*blocks.T] == patch.ravel()).all()
+        kept_shares.append(context.sum() / 12**3)
+    assert np.mean(np.less(kept_shares, 0.8)) == pytest.approx(0.5, abs=0.15)
