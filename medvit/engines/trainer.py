@@ -40,7 +40,7 @@ from medvit.transforms.augment import Augment
 
 UNLIMITED_EPOCHS = 10**9
 READ_EVERY = 20  # steps between readings of the loss, each of which makes the host wait for a GPU
-FIXED_NORMS_FROM = 0.9  # of a budget in which the patch grows
+FIXED_NORMS_FROM = 0.9  # of a cycle in which the patch grows
 MEMORY_ADVICE = (
     "Set activation_checkpointing: true. Or, with a new output_dir if the run has a checkpoint, lower batch_size "
     "(and raise accumulation_steps to match), lower roi_size, or choose a smaller model."
@@ -56,7 +56,7 @@ class Trainer(SupervisedTrainer):
         compile: true, false, or `graphs` for CUDA graphs too, where one process makes a step in one pass.
         may_split: on running out of memory, take each batch in more parts. It is for a batch size that was planned.
         freeze_norms: BatchNorm keeps and uses the statistics that it starts with.
-        self_training: changes the stream's cases between steps, as `SelfTraining` does.
+        self_training: changes the stream's cases and the schedule's cycles between steps, as `SelfTraining` does.
 
     Attributes:
         counts_validation: whether the time of validation counts against the budget.
@@ -141,6 +141,10 @@ class Trainer(SupervisedTrainer):
         return self.schedule.progress(self.tally.steps, self.tally.seconds)
 
     @property
+    def phase(self) -> float:
+        return self.schedule.phase(self.progress)
+
+    @property
     def done(self) -> bool:
         return self.progress >= 1 or self.tally.stopped_early
 
@@ -154,7 +158,7 @@ class Trainer(SupervisedTrainer):
             self.self_training.start()
         self.loader.prepare()
         self.loader.first_step = self.tally.steps
-        self.loader.stage = self.loader.stage_at(self.progress)
+        self.loader.stage = self.loader.stage_at(self.phase)
         self.state.iteration = self.tally.steps
         self.state.epoch = self.tally.steps // self.schedule.iterations_per_epoch
         enter_training_mode(self.network)
@@ -190,12 +194,12 @@ class Trainer(SupervisedTrainer):
     def _before_batch(self, engine: Any) -> None:
         self._batch_requested = time.perf_counter()
         tally = self.tally
-        stage = self.loader.stage_at(self.progress)
+        stage = self.loader.stage_at(self.phase)
         if stage != self.loader.stage or self.loader.add_workers(tally.steps, tally.waiting_seconds, tally.seconds):
             self.loader.stage = stage
             self._restart_loader(tally.steps)
         # A growing patch ends single and large. Those steps adapt the weights to the statistics that prediction uses.
-        if self.freeze_norms or (self.loader.stages and self.progress >= FIXED_NORMS_FROM):
+        if self.freeze_norms or (self.loader.stages and self.phase >= FIXED_NORMS_FROM):
             freeze_batch_norms(self.network)
 
     def _restart_loader(self, step: int) -> None:
@@ -210,7 +214,7 @@ class Trainer(SupervisedTrainer):
             group["lr"] = peak * rate
         images, labels = self._augment(batch)
         if isinstance(self.loss_function, Loss):
-            self.loss_function.follow(self.progress)
+            self.loss_function.follow(min(self.progress * self.schedule.cycles, 1))  # over the first cycle
         unknown = self._unknown_structures(batch)
         has_plain_inferer = type(self.inferer) is SimpleInferer
         context = labelled_context(self.network, self.augmentation, batch, images) if has_plain_inferer else None

@@ -20,6 +20,7 @@ class Schedule:
     Attributes:
         warmup: the share of the budget.
         decay: `cosine` or `linear`.
+        cycles: the budget is spent in so many equal parts, each with a warm-up and a decay of its own.
     """
 
     iterations_per_epoch: int
@@ -27,16 +28,26 @@ class Schedule:
     max_minutes: float | None = None
     warmup: float = 0.0
     decay: str = "cosine"
+    cycles: int = 1
 
     def progress(self, steps: int, seconds: float) -> float:
         by_steps = steps / (self.max_epochs * self.iterations_per_epoch) if self.max_epochs else 0.0
         by_time = seconds / (60 * self.max_minutes) if self.max_minutes else 0.0
         return min(max(by_steps, by_time), 1.0)
 
+    def cycle(self, progress: float) -> int:
+        """How many cycles lie before the present one."""
+        return min(int(progress * self.cycles), self.cycles - 1)
+
+    def phase(self, progress: float) -> float:
+        """The share of the present cycle that is spent."""
+        return progress * self.cycles - self.cycle(progress)
+
     def rate(self, progress: float) -> float:
         """The learning rate, as a share of its peak."""
-        if progress < self.warmup:
-            return max(progress / self.warmup, 0.01)
+        phase = self.phase(progress)
+        if phase < self.warmup:
+            return max(phase / self.warmup, 0.01)
         if self.decay == "linear":
-            return (1 - progress) / (1 - self.warmup)
-        return (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
+            return (1 - phase) / (1 - self.warmup)
+        return (1 + math.cos(math.pi * (phase - self.warmup) / (1 - self.warmup))) / 2

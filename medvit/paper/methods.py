@@ -186,11 +186,12 @@ def _training(task: Task, run: RunRecord) -> Iterator[Sentence]:
     if run.is_stock("sampling"):
         yield from _sampling(task, run)
     if training.get("spread_scribbles"):
-        yield Sentence("Scribbles were spread to the voxels that were clearly nearest to them by geodesic distance")
+        yield Sentence("Scribbles were spread to the voxels that were clearly nearest to them in path and intensity")
     if training.get("unlabelled_scans") or training.get("filled_masks"):
         yield Sentence(
-            "At intervals, a moving average of the weights, calibrated to the sizes of the drawn structures, labelled "
-            "what had no label, and training also drew from the confident and plausible ones among those masks"
+            "The schedule was run in several cycles. After each but the last, the model, calibrated to the sizes of "
+            "the drawn structures, labelled what had no label, and the next cycle also drew from the confident and "
+            "plausible ones among those masks"
         )
     if task.loss_name and run.is_stock("loss"):
         smoothing = settings.get("label_smoothing")

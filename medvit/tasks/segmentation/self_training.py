@@ -1,13 +1,14 @@
 """Learning from scans without a mask, and from the voxels that scribbles or a few drawn slices leave unlabelled.
 
-Scribbles are spread before training. Then, in a few rounds during it, the network's averaged weights label whole
-scans, and the stream draws half of its samples from those, with the usual augmentation.
+Scribbles are spread before training. The budget is then split into cycles. At the end of each, where the rate has
+fallen to zero, the network labels whole scans, and the next cycle draws most of its samples from those. Masks from the
+middle of a schedule, also those of averaged weights, are too poor to teach anything.
 """
 
 import math
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +19,6 @@ from medvit.console import say
 from medvit.device import ranks
 from medvit.engines.norms import enter_training_mode
 from medvit.engines.trainer import Trainer
-from medvit.engines.weights import WeightKeeper
 from medvit.loading.cache import Cache
 from medvit.loading.made_masks import MadeMasks, pack_mask
 from medvit.loading.sampling import PatchStream
@@ -29,13 +29,13 @@ from medvit.tasks.segmentation.teacher import Anatomy, Calibration, Teacher
 from medvit.volumes.ignored import MUCH_IGNORED
 from medvit.volumes.scribbles import is_scribbled, spread_scribbles
 
-ROUNDS = (0.4, 0.57, 0.75)  # the shares of the budget at which scans are labelled
-EMA_DECAY = 0.998
-# Until all three are reached, a step on the drawn scans teaches more than one on the model's masks.
-MIN_STEPS = 400
-MIN_SAMPLES_PER_SCAN = 40
-MIN_DICE = 0.8  # of the teacher, on scans that it has learnt from
-ROUND_SHARE = 0.035  # of the budget, for one round
+PACE_KNOWN_AT = 0.1  # the share of the budget at which the number of cycles is settled
+MOST_CYCLES = 4
+# A cycle holds at least both of these. Until then, a step on the drawn scans teaches more than one on the model's masks.
+CYCLE_STEPS = 550
+CYCLE_SAMPLES_PER_SCAN = 100
+MIN_DICE = 0.7  # of the teacher, on scans that it has learnt from
+ROUND_SHARE = 0.05  # of the budget, for one round
 PREDICTION_SPEEDUP = 4  # a voxel is predicted in about this fraction of the time that training on it takes
 FEWEST_SCANS = 2  # of a round, for each rank
 MOST_SCANS = 200
@@ -45,6 +45,7 @@ FEWEST_KEPT = 30  # masks of earlier rounds stay, as far as a round brings fewer
 MIN_PLAUSIBLE_SHARE = 0.2  # with fewer, the plausible ones are so by chance
 CALIBRATION_SCANS = 3
 ANATOMY_SCANS = 12
+MADE_PER_DRAWN = 2  # samples with the model's masks, for each one with a drawn mask
 MOST_REPEATS = 2  # a model's mask comes up at most this many times as often as a drawn one
 SPREAD = "spread2"  # the cache's part for spread scribbles; its number changes with the method
 
@@ -54,7 +55,8 @@ class Progress:
     """What a checkpoint stores.
 
     Attributes:
-        rounds: how many have passed.
+        cycles: how many the budget is split into, or 0 until that is settled.
+        rounds: how many have passed. One follows each cycle but the last.
         scans_per_round: how many each may predict, once the first has settled that.
         tried: how many scans they have labelled, which is also the place in the rotation.
         masks: the packed masks now in use, by scan, the newest last.
@@ -62,6 +64,7 @@ class Progress:
         obstacle: why the last round that added no mask did not.
     """
 
+    cycles: int = 0
     rounds: int = 0
     scans_per_round: int = 0
     tried: int = 0
@@ -119,7 +122,6 @@ class SelfTraining:
             self.progress.obstacle = "no mask has every structure"
         elif scans := [*sparse, *self.unlabelled]:
             self.scans = [scans[i] for i in np.random.default_rng([trainer.seed, 2]).permutation(len(scans))]
-            self.average = WeightKeeper(trainer.network, EMA_DECAY)
 
     def _drawn_mask(self, name: str) -> np.ndarray:
         return self.cache.load(name, "label")[0]
@@ -149,10 +151,9 @@ class SelfTraining:
             self._serve()
 
     def after_step(self) -> bool:
-        """Follow the weights, and label scans if that is due. Returns whether the stream has changed."""
-        if not self.scans:
-            return False
-        self.average.update_average(self.trainer.tally.steps)
+        """Label scans if that is due. Returns whether the stream has changed."""
+        if self.scans and not self.progress.cycles and self.trainer.progress >= PACE_KNOWN_AT:
+            self._settle_cycles()
         if not (self._is_due and self._run_round(may_stop=True)):
             return False
         self.trainer.loader.release()
@@ -165,9 +166,29 @@ class SelfTraining:
         for note in self.notes() if self.trainer.done else ():
             say(note)
 
+    def _settle_cycles(self) -> None:
+        by_steps = self.trainer.tally.steps / self.trainer.progress / CYCLE_STEPS
+        by_samples = self._budget_samples / len(self.drawn) / CYCLE_SAMPLES_PER_SCAN
+        self.progress.cycles = max(int(min(by_steps, by_samples, MOST_CYCLES)), 1)
+        self._split_schedule()
+        if self.progress.cycles == 1:
+            self.progress.obstacle = "the budget was too short to exhaust the drawn masks. Give more minutes"
+        else:
+            say(f"  Training takes {self.progress.cycles} cycles. Between them, the model labels scans for the next.")
+
+    def _split_schedule(self) -> None:
+        self.trainer.schedule = replace(self.trainer.schedule, cycles=self.progress.cycles or 1)
+
+    @property
+    def _budget_samples(self) -> float:
+        """How many samples of the first size the whole budget holds, at the pace so far."""
+        trainer = self.trainer
+        per_step = self._first_stage.batch_size * trainer.accumulation_steps * ranks.world_size()
+        return trainer.tally.steps * per_step / trainer.progress
+
     @property
     def _due_rounds(self) -> int:
-        return sum(self.trainer.progress >= share for share in ROUNDS)
+        return self.trainer.schedule.cycle(self.trainer.progress)
 
     @property
     def _is_due(self) -> bool:
@@ -179,49 +200,42 @@ class SelfTraining:
         return loader.stage_at(0) or PatchStage(self.plan.roi_size, loader.batch_size, 1)
 
     def _serve(self) -> None:
-        """Have the stream draw as often from the model's masks as from the drawn ones."""
+        """Have the stream draw from the model's masks too."""
         made = self.masks.serve(self.progress.masks)
-        drawn = self.drawn * max(round(len(made) / len(self.drawn)), 1)
-        repeats = min(max(len(self.drawn) // max(len(made), 1), 1), MOST_REPEATS)
+        drawn = self.drawn * max(round(len(made) / MADE_PER_DRAWN / len(self.drawn)), 1)
+        repeats = min(max(MADE_PER_DRAWN * len(self.drawn) // max(len(made), 1), 1), MOST_REPEATS)
         self.stream.draw_from([*drawn, *made * repeats], cast(Cache, self.masks))
 
     def _run_round(self, may_stop: bool) -> bool:
         """Label the next scans, if the model is ready for that. Returns whether the masks may have changed."""
         trainer = self.trainer
         progress = self.progress
-        samples = trainer.tally.steps * self._first_stage.batch_size * trainer.accumulation_steps * ranks.world_size()
-        if trainer.tally.steps < MIN_STEPS or samples < MIN_SAMPLES_PER_SCAN * len(self.drawn):
-            return self._pass_over("the budget was too short to exhaust the drawn masks. Give more minutes")
-
+        trainer.weights.stale = 0  # scores fall when the rate rises again, which must not exhaust the patience
         teacher = Teacher(trainer.network, self.plan, trainer.state.device, trainer.precision)
-        count = progress.scans_per_round = progress.scans_per_round or self._affordable_scans(teacher, samples)
+        count = progress.scans_per_round = progress.scans_per_round or self._affordable_scans(teacher)
         references = _in_turn(
             self.complete, progress.rounds * CALIBRATION_SCANS, min(count // 4 + 1, CALIBRATION_SCANS)
         )
         names = _in_turn(self.scans, progress.tried, max(count - len(references), FEWEST_SCANS * ranks.world_size()))
-        with self.average.averaged():
-            ranks.copy_buffers_from_first(trainer.network)
-            trainer.network.eval()
-            drawn = [(self.cache.load(name, "image"), self._mask(name)) for name in references]
-            calibration = ranks.on_first(lambda: teacher.calibrate(drawn))
-            is_ready = calibration.dice >= MIN_DICE
-            labelled = self._label(teacher, calibration, names, may_stop) if is_ready else {}
+        ranks.copy_buffers_from_first(trainer.network)
+        trainer.network.eval()
+        drawn = [(self.cache.load(name, "image"), self._mask(name)) for name in references]
+        calibration = ranks.on_first(lambda: teacher.calibrate(drawn))
+        is_ready = calibration.dice >= MIN_DICE
+        labelled = self._label(teacher, calibration, names, may_stop) if is_ready else {}
         enter_training_mode(trainer.network)
         if not is_ready:
-            return self._pass_over("the model had not yet learnt the drawn masks. Give more minutes")
+            progress.rounds = self._due_rounds
+            progress.obstacle = "the model had not yet learnt the drawn masks. Give more minutes"
+            return False
         if len(labelled) < len(names):
             return False
         self._keep({name: labelled[name] for name in names})
         return True
 
-    def _pass_over(self, obstacle: str) -> bool:
-        self.progress.rounds = self._due_rounds
-        self.progress.obstacle = obstacle
-        return False
-
-    def _affordable_scans(self, teacher: Teacher, samples: int) -> int:
+    def _affordable_scans(self, teacher: Teacher) -> int:
         """How many scans a round may predict. Voxels stand for time, so that a budget in steps needs no clock."""
-        budget_voxels = samples * math.prod(self._first_stage.size) / self.trainer.progress
+        budget_voxels = self._budget_samples * math.prod(self._first_stage.size)
         shapes = [self.cache.load(name, "image").shape[1:] for name in self.scans[:ANATOMY_SCANS]]
         cost = np.mean([teacher.cost(shape) for shape in shapes])
         return min(int(ROUND_SHARE * PREDICTION_SPEEDUP * budget_voxels / cost), MOST_SCANS)
@@ -277,13 +291,13 @@ class SelfTraining:
         return [f"Nothing was learnt from the scans without a mask, as {self.progress.obstacle}."]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"self_training": vars(self.progress), "teacher": self.average.state_dict()} if self.scans else {}
+        return {"self_training": vars(self.progress)} if self.scans else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._prepare()
         if self.scans:
             self.progress = Progress(**state["self_training"])
-            self.average.load_state_dict(state["teacher"])
+            self._split_schedule()
 
 
 def _in_turn(names: Sequence[str], first: int, count: int) -> list[str]:

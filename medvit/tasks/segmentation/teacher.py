@@ -94,18 +94,19 @@ class Teacher:
         self.plan = plan
         self.device = device
         self.precision = precision
+        self.flips = len(plan.mirror_axes) == 1  # more axes would cost more than their flips mend
 
     def _inferer(self, shape: Sequence[int]) -> WindowInferer:
         """Prediction covers a scan that is a little larger than a small window with eight. One will do here."""
         steps = segmenter_steps(self.network)
         window = window_size(shape, self.plan.roi_size, STRETCH, steps)
-        return WindowInferer(self.plan, window, OVERLAP, stretch=1 if steps else STRETCH)
+        return WindowInferer(self.plan, window, OVERLAP, self.flips, stretch=1 if steps else STRETCH)
 
     def cost(self, shape: Sequence[int]) -> int:
         """How many voxels the network reads for a scan of this shape."""
         window = self._inferer(shape).window_for(shape, self.network)
         starts = window_starts(np.maximum(shape, window).tolist(), window, OVERLAP)
-        return math.prod(window) * math.prod(map(len, starts))
+        return math.prod(window) * math.prod(map(len, starts)) * (2 if self.flips else 1)
 
     def _slabs(self, image: np.ndarray) -> Iterator[Tensor]:
         inferer = self._inferer(image.shape[1:])
@@ -120,7 +121,7 @@ class Teacher:
     def calibrate(self, drawn: Sequence[tuple[np.ndarray, np.ndarray]]) -> Calibration:
         """Find the bias with which the structures come out as large as they were drawn, in these images and masks.
 
-        Halfway through training a network draws them a fifth or more too large. Its student would add as much again.
+        A network that has had few steps draws them up to a fifth too large. Its student would add as much again.
         """
         samples = [self._near_structures(image, mask) for image, mask in drawn]
         logits = torch.cat([logits for logits, _ in samples], 1)[..., None, None]

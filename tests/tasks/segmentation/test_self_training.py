@@ -42,9 +42,14 @@ def partly_drawn(folder, keep):
     return folder
 
 
+def split_into(monkeypatch, cycles):
+    monkeypatch.setattr(self_training, "CYCLE_STEPS", 1)
+    monkeypatch.setattr(self_training, "CYCLE_SAMPLES_PER_SCAN", 0.1)
+    monkeypatch.setattr(self_training, "MOST_CYCLES", cycles)
+
+
 def take_any_mask(monkeypatch, confidence=1.0):
-    monkeypatch.setattr(self_training, "MIN_STEPS", 0)
-    monkeypatch.setattr(self_training, "MIN_SAMPLES_PER_SCAN", 0)
+    split_into(monkeypatch, 3)
     monkeypatch.setattr(self_training, "MIN_DICE", 0)
     label = Teacher.label
     monkeypatch.setattr(Teacher, "label", lambda *arguments: (label(*arguments)[0], confidence))
@@ -57,11 +62,14 @@ def watch_batches(run):
 
 
 def test_scans_without_a_mask_are_learnt_with_masks_like_their_true_ones(few_masks, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_training, "MIN_STEPS", 0)
-    monkeypatch.setattr(self_training, "MIN_SAMPLES_PER_SCAN", 10)
+    split_into(monkeypatch, 2)
     run = Run(few_masks, tmp_path, **SHORT | {"iterations_per_epoch": 50}, learning_rate=0.01, augmentation="none")
     batches = watch_batches(run)
+    rates = []
+    group = run.trainer.optimizer.param_groups[0]
+    run.trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: rates.append(group["lr"]))
     run.finish()
+    assert rates[5:25] == pytest.approx(rates[30:]) and rates[24] < 0.1 * max(rates)
     assert not any(name.startswith(MODEL_PREFIX) for batch in batches[:20] for name in batch["case"])
     samples = [
         sample for batch in batches[-12:] for sample in zip(*map(batch.get, ("case", "image", "label")), strict=True)
@@ -88,14 +96,14 @@ def test_resuming_is_exact_with_loader_processes_and_after_a_signal_within_a_rou
     with pytest.raises(Interrupted):
         Run(few_masks, folder, **SHORT).signal_at(5).finish()
     label = Teacher.label
-    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 6"):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 7"):
         patch.setattr(Teacher, "label", lambda *arguments: signal.raise_signal(signal.SIGTERM) or label(*arguments))
         Run(few_masks, folder, **SHORT).finish()
     assert_identical(saved_weights(Run(few_masks, folder, **SHORT, num_workers=1).finish()), expected)
 
 
 def test_while_the_drawn_masks_have_more_to_teach_nothing_changes(few_masks, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_training, "MIN_STEPS", 0)
+    monkeypatch.setattr(self_training, "CYCLE_STEPS", 1)
     run = Run(few_masks, tmp_path, **SHORT)
     assert_identical(run.train(), Run(few_masks, tmp_path, **SHORT, unlabelled_dir=False).train())
     assert run.trainer.self_training.record() == {}
@@ -107,7 +115,9 @@ def test_implausible_or_doubtful_masks_are_not_learnt(few_masks, tmp_path, monke
     take_any_mask(monkeypatch, confidence)
     monkeypatch.setattr(Teacher, "calibrate", lambda self, drawn: Calibration(torch.zeros(3), 0.9, 0.95))
     run = Run(few_masks, tmp_path, **SHORT)
-    assert_identical(run.train(), Run(few_masks, tmp_path, **SHORT, unlabelled_dir=False).train())
+    batches = watch_batches(run)
+    run.train()
+    assert not any(name.startswith(MODEL_PREFIX) for batch in batches for name in batch["case"])
     assert "unlike the drawn ones" in run.trainer.self_training.notes()[0]
 
 
@@ -121,7 +131,7 @@ def test_a_data_set_of_the_users_own_is_left_alone(few_masks, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_model_fills_only_what_the_drawn_slices_leave(tmp_path, monkeypatch, device):
     take_any_mask(monkeypatch)
-    monkeypatch.setattr(self_training, "ROUNDS", (0.5,))
+    split_into(monkeypatch, 2)
     data = partly_drawn(tmp_path / "data", lambda mask: np.arange(mask.shape[2]) % 3 == 0)
     settings = {"iterations_per_epoch": 6, "ignore_label": IGNORED, "device": device}
     run = Run(data, tmp_path / "run", **SHORT | settings)
