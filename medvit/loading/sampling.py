@@ -21,6 +21,7 @@ CONTEXT_MARGIN = 0.25  # the same for a sample with a context, which may be turn
 CONTEXT_JITTER = 0.1  # of the context, by which it may reach past its scan
 MAX_OPEN_FILES = 128  # each memory map holds one, and a process on a Mac has 256
 MAX_OPEN_BESIDE_GPU = 600  # where no loader process hides the opening; such machines allow 1,024
+MAX_OPEN_BYTES = 2**24  # of one file; Windows reserves memory for the whole of a map
 AIR_TRIES = 3  # few, so that the network still meets some air
 AIR_MARGIN = 0.05  # above a scan's lowest value, after normalisation
 
@@ -67,7 +68,8 @@ class CachedVolumes(Dataset):
         if (name, part) in self._open:
             return self._open[name, part]
         array = np.asarray(self.cache.load(name, part))
-        if len(self._open) < (MAX_OPEN_BESIDE_GPU if self._resident else MAX_OPEN_FILES):
+        has_room = len(self._open) < (MAX_OPEN_BESIDE_GPU if self._resident else MAX_OPEN_FILES)
+        if has_room and (self._resident or array.nbytes <= MAX_OPEN_BYTES):
             self._open[name, part] = array
         return array
 

@@ -18,9 +18,9 @@ class Schedule:
     """Linear warm-up, then a decay to zero, over whichever budget runs out first.
 
     Attributes:
-        warmup: the share of the budget.
+        warmup: the share of a cycle.
         decay: `cosine` or `linear`.
-        cycles: the budget is spent in so many equal parts, each with a warm-up and a decay of its own.
+        cycles: the budget is spent in so many equal parts, each with its own decay. Only the first warms up.
     """
 
     iterations_per_epoch: int
@@ -47,7 +47,7 @@ class Schedule:
         """The learning rate, as a share of its peak."""
         phase = self.phase(progress)
         if phase < self.warmup:
-            return max(phase / self.warmup, 0.01)
+            return 1.0 if self.cycle(progress) else max(phase / self.warmup, 0.01)
         if self.decay == "linear":
             return (1 - phase) / (1 - self.warmup)
         return (1 + math.cos(math.pi * (phase - self.warmup) / (1 - self.warmup))) / 2

@@ -187,11 +187,15 @@ def _training(task: Task, run: RunRecord) -> Iterator[Sentence]:
         yield from _sampling(task, run)
     if training.get("spread_scribbles"):
         yield Sentence("Scribbles were spread to the voxels that were clearly nearest to them in path and intensity")
+    if cycles := training.get("cycles"):
+        yield Sentence(
+            f"The budget was split into {cycles} equal cycles. The shares of the budget that are given here are those "
+            "of each cycle, and only the first had a warm-up"
+        )
     if training.get("unlabelled_scans") or training.get("filled_masks"):
         yield Sentence(
-            "The schedule was run in several cycles. After each but the last, the model, calibrated to the sizes of "
-            "the drawn structures, labelled what had no label, and the next cycle also drew from the confident and "
-            "plausible ones among those masks"
+            "Between cycles the model, calibrated to the sizes of the drawn structures, labelled what had no label, "
+            "and training then also drew from the confident and plausible ones among those masks"
         )
     if task.loss_name and run.is_stock("loss"):
         smoothing = settings.get("label_smoothing")

@@ -23,7 +23,7 @@ from medvit.tasks.task import Task
 from medvit.training.cases import TrainingData
 from medvit.training.study import complete_study, count_sides
 
-WITHOUT_LABELS = ("unlabelled_scans", "filled_masks", "spread_scribbles")  # counts in a summary's `training`
+WITHOUT_LABELS = ("unlabelled_scans", "filled_masks", "spread_scribbles", "cycles")  # in a summary's `training`
 
 
 def write_ensemble(root: RunFolder, folds: Sequence[RunFolder], model: str) -> None:

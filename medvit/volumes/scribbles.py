@@ -15,7 +15,7 @@ MAX_PLANE_SHARE = 0.5  # a plane of which more is labelled was drawn in full
 MAX_DRAWN_OUTLINE = 0.25  # the share of the structures' faces along an axis that may touch a background stroke
 FLAT_COST = 0.3  # of a step between equal voxels, where one across a typical difference costs 1 more
 STRUCTURE_LEAD = 1.8  # a structure takes a voxel if every other class is this many times as far
-BACKGROUND_LEAD = 1.0  # less, as people draw the background further from an edge than they draw a structure
+BACKGROUND_LEAD = 0.7  # under 1, as people draw the background further from an edge than they draw a structure
 BINS = 16  # of a channel's intensities between the strokes, each with as many voxels
 BIN_SMOOTHING = 0.7  # in bins
 LEAST_SHARE = 0.01  # of a class's voxels, that any bin counts as holding
@@ -73,8 +73,10 @@ def _nearest_classes(image: np.ndarray, seeds: np.ndarray, between: np.ndarray, 
     likelihoods = [_likelihoods(channel, seeds, between, classes) for channel in image]
     distances /= np.mean(likelihoods, axis=0) ** LIKELIHOOD_POWER
     best, second = np.partition(distances, 1, axis=0)[:2]
-    nearest = classes[distances.argmin(0)]
-    return np.where(best * np.where(nearest == 0, BACKGROUND_LEAD, STRUCTURE_LEAD) < second, nearest, -1)
+    nearest = np.where(best * STRUCTURE_LEAD < second, classes[distances.argmin(0)], -1)
+    to_background = distances[classes == 0].min(0, initial=np.inf)
+    to_structure = distances[classes > 0].min(0, initial=np.inf)
+    return np.where(to_background * BACKGROUND_LEAD < to_structure, 0, nearest)
 
 
 def _likelihoods(channel: np.ndarray, seeds: np.ndarray, between: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -34,6 +34,7 @@ MOST_CYCLES = 4
 # A cycle holds at least both of these. Until then, a step on the drawn scans teaches more than one on the model's masks.
 CYCLE_STEPS = 550
 CYCLE_SAMPLES_PER_SCAN = 100
+MIN_SCANS_PER_DRAWN = 0.25  # fewer would not repay the cycles
 MIN_DICE = 0.7  # of the teacher, on scans that it has learnt from
 ROUND_SHARE = 0.05  # of the budget, for one round
 PREDICTION_SPEEDUP = 4  # a voxel is predicted in about this fraction of the time that training on it takes
@@ -120,7 +121,9 @@ class SelfTraining:
         sparse = [name for name in self.complete if self.fill_masks and (self._mask(name) < 0).mean() > MUCH_IGNORED]
         if not self.complete:
             self.progress.obstacle = "no mask has every structure"
-        elif scans := [*sparse, *self.unlabelled]:
+        elif len(scans := [*sparse, *self.unlabelled]) < MIN_SCANS_PER_DRAWN * len(self.complete):
+            self.progress.obstacle = "they are too few beside those with a mask"
+        else:
             self.scans = [scans[i] for i in np.random.default_rng([trainer.seed, 2]).permutation(len(scans))]
 
     def _drawn_mask(self, name: str) -> np.ndarray:
@@ -210,7 +213,6 @@ class SelfTraining:
         """Label the next scans, if the model is ready for that. Returns whether the masks may have changed."""
         trainer = self.trainer
         progress = self.progress
-        trainer.weights.stale = 0  # scores fall when the rate rises again, which must not exhaust the patience
         teacher = Teacher(trainer.network, self.plan, trainer.state.device, trainer.precision)
         count = progress.scans_per_round = progress.scans_per_round or self._affordable_scans(teacher)
         references = _in_turn(
@@ -282,6 +284,7 @@ class SelfTraining:
             "unlabelled_scans": len(used.intersection(self.unlabelled)),
             "filled_masks": len(used.difference(self.unlabelled)),
             "spread_scribbles": len(self.scribbled),
+            "cycles": self.progress.cycles if self.progress.cycles > 1 else 0,
         }
         return {key: count for key, count in counts.items() if count}
 

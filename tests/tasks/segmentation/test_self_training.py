@@ -6,6 +6,7 @@ import pytest
 import torch
 from ignite.engine import Events
 
+from medvit.engines.weights import WeightKeeper
 from medvit.errors import Interrupted
 from medvit.io.documents import read_json
 from medvit.loading.made_masks import MODEL_PREFIX
@@ -83,7 +84,8 @@ def test_scans_without_a_mask_are_learnt_with_masks_like_their_true_ones(few_mas
     card = (tmp_path / "docs" / "README.md").read_text()
     assert f"4 cases with masks and {used} scans without" in card
     assert f"own masks of {used} scans" in card
-    assert f"{used} scans without a mask" in next((tmp_path / "eval").rglob("methods.md")).read_text()
+    methods = next((tmp_path / "eval").rglob("methods.md")).read_text()
+    assert f"{used} scans without a mask" in methods and "2 equal cycles" in methods
     assert not (tmp_path / "checkpoints" / "masks").exists()
 
 
@@ -121,6 +123,25 @@ def test_implausible_or_doubtful_masks_are_not_learnt(few_masks, tmp_path, monke
     assert "unlike the drawn ones" in run.trainer.self_training.notes()[0]
 
 
+def test_a_few_scans_beside_many_masks_leave_the_schedule_whole(tmp_path, monkeypatch):
+    take_any_mask(monkeypatch)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # which holds no drafts of these scans
+    data = synthetic.segmentation_data(tmp_path / "data")
+    min((data / "labels").iterdir()).unlink()
+    run = Run(data, tmp_path / "run", **SHORT | {"iterations_per_epoch": 3})
+    run.train()
+    assert run.trainer.schedule.cycles == 1
+    assert "too few" in run.trainer.self_training.notes()[0]
+
+
+def test_patience_does_not_end_a_run_in_the_middle_of_a_cycle(few_masks, tmp_path, monkeypatch):
+    take_any_mask(monkeypatch)
+    monkeypatch.setattr(WeightKeeper, "out_of_patience", True)
+    run = Run(few_masks, tmp_path, max_epochs=3, iterations_per_epoch=2, val_interval=1, patience=1)
+    run.train()
+    assert run.trainer.tally.steps == 6
+
+
 def test_a_data_set_of_the_users_own_is_left_alone(few_masks, tmp_path):
     run = Run(few_masks, tmp_path, **SHORT | {"iterations_per_epoch": 1})
     run.trainer.loader.dataset = [run.trainer.loader.dataset[i] for i in range(4)]
@@ -138,7 +159,7 @@ def test_the_model_fills_only_what_the_drawn_slices_leave(tmp_path, monkeypatch,
     learner = run.trainer.self_training
     monkeypatch.setattr(learner, "close", lambda: None)
     run.train()
-    assert learner.record() == {"filled_masks": 2}
+    assert learner.record() == {"filled_masks": 2, "cycles": 2}
     for name in learner.progress.masks:
         drawn, filled = learner.cache.load(name, "label"), learner.masks.load(MODEL_PREFIX + name, "label")
         assert (filled >= 0).all()
