@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 
-from benchmarks.few import store
+from benchmarks.common import store
 from benchmarks.suite import SETS
 from benchmarks.trials import merge_arguments
 from medvit.console import times

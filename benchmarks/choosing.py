@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 
 import medvit
-from benchmarks.few import store, summary_of
+from benchmarks.common import store, summary_of
 from medvit.datasets.case import Case
 from medvit.datasets.manifests import read_manifest
 from medvit.datasets.splits import make_split

@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 
 import medvit
 from benchmarks.accuracy import OPENKBP
-from benchmarks.few import parser_for, store, summary_of
+from benchmarks.common import parser_for, store, summary_of
 from benchmarks.lesions import write_lesions
 from medvit.datasets.case import Columns
 from medvit.io.documents import read_json

@@ -9,7 +9,7 @@ import numpy as np
 from fire.parser import DefaultParseValue
 
 import medvit
-from benchmarks.few import store
+from benchmarks.common import store
 from medvit.atomic import write_json
 from medvit.datasets.manifests import read_manifest
 from medvit.io.documents import read_json, read_yaml

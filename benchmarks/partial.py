@@ -7,7 +7,7 @@ import numpy as np
 
 import medvit
 from benchmarks.accuracy import OPENKBP
-from benchmarks.few import parser_for, store
+from benchmarks.common import parser_for, store
 from medvit.atomic import write_json
 from medvit.datasets.manifests import read_manifest
 from medvit.datasets.splits import make_split

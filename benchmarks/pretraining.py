@@ -8,7 +8,7 @@ import numpy as np
 
 import medvit
 from benchmarks.accuracy import HIPPOCAMPUS, IXI, OPENKBP, SEEDS
-from benchmarks.few import parser_for, store, summary_of, write_split
+from benchmarks.common import parser_for, store, summary_of, write_split
 from medvit.datasets.manifests import read_manifest
 from medvit.datasets.splits import make_split
 

@@ -15,7 +15,7 @@ from nibabel.affines import from_matvec
 from scipy import ndimage, stats
 
 import medvit
-from benchmarks.few import store
+from benchmarks.common import store
 from benchmarks.trials import markdown_table
 from medvit.datasets.case import Case
 from medvit.errors import RunError

@@ -2,7 +2,7 @@
 
 import medvit
 from benchmarks.accuracy import HIPPOCAMPUS, SEEDS
-from benchmarks.few import parser_for, store
+from benchmarks.common import parser_for, store
 from medvit.io.documents import read_json
 from medvit.io.tables import read_own_table
 from medvit.networks.presets import PRESETS

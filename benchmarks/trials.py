@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from benchmarks import timing
 from benchmarks.accuracy import DEVICE, ROOT, SEEDS, medvit
-from benchmarks.few import store
+from benchmarks.common import store
 from medvit.atomic import write_json
 from medvit.io.documents import read_json
 from medvit.io.tables import read_own_table

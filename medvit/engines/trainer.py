@@ -214,7 +214,7 @@ class Trainer(SupervisedTrainer):
             group["lr"] = peak * rate
         images, labels = self._augment(batch)
         if isinstance(self.loss_function, Loss):
-            self.loss_function.follow(min(self.progress * self.schedule.cycles, 1))  # over the first cycle
+            self.loss_function.follow(1.0 if self.schedule.cycle(self.progress) else self.phase)
         unknown = self._unknown_structures(batch)
         has_plain_inferer = type(self.inferer) is SimpleInferer
         context = labelled_context(self.network, self.augmentation, batch, images) if has_plain_inferer else None

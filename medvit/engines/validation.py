@@ -202,7 +202,7 @@ class ValidationTimer:
         if tally.validation_owed:
             return
         tally.validated_at = trainer.progress
-        may_stop = trainer.progress < 1 and trainer.schedule.cycles == 1  # each new cycle lowers the score for a while
+        may_stop = trainer.progress < 1 and not trainer.schedule.restarts  # a restart lowers the score for a while
         tally.stopped_early = trainer.weights.out_of_patience and may_stop
         tally.history.append(tally.entry(score, len(self.validator.chosen)))
         trainer.fire_event(TrainingEvents.VALIDATED)

@@ -1,5 +1,6 @@
 """The training budget, and the learning rate and the patch size over it."""
 
+import bisect
 import math
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ class Schedule:
     Attributes:
         warmup: the share of a cycle.
         decay: `cosine` or `linear`.
-        cycles: the budget is spent in so many equal parts, each with its own decay. Only the first warms up.
+        restarts: the shares of the budget at which a new cycle begins. Each has its own decay, and the first a warm-up.
     """
 
     iterations_per_epoch: int
@@ -28,7 +29,7 @@ class Schedule:
     max_minutes: float | None = None
     warmup: float = 0.0
     decay: str = "cosine"
-    cycles: int = 1
+    restarts: tuple[float, ...] = ()
 
     def progress(self, steps: int, seconds: float) -> float:
         by_steps = steps / (self.max_epochs * self.iterations_per_epoch) if self.max_epochs else 0.0
@@ -37,11 +38,13 @@ class Schedule:
 
     def cycle(self, progress: float) -> int:
         """How many cycles lie before the present one."""
-        return min(int(progress * self.cycles), self.cycles - 1)
+        return bisect.bisect_right(self.restarts, progress)
 
     def phase(self, progress: float) -> float:
         """The share of the present cycle that is spent."""
-        return progress * self.cycles - self.cycle(progress)
+        cycle = self.cycle(progress)
+        start, end = (0, *self.restarts, 1)[cycle : cycle + 2]
+        return (progress - start) / (end - start)
 
     def rate(self, progress: float) -> float:
         """The learning rate, as a share of its peak."""

@@ -189,7 +189,7 @@ def _training(task: Task, run: RunRecord) -> Iterator[Sentence]:
         yield Sentence("Scribbles were spread to the voxels that were clearly nearest to them in path and intensity")
     if cycles := training.get("cycles"):
         yield Sentence(
-            f"The budget was split into {cycles} equal cycles. The shares of the budget that are given here are those "
+            f"The budget was split into {cycles} cycles. The shares of the budget that are given here are those "
             "of each cycle, and only the first had a warm-up"
         )
     if training.get("unlabelled_scans") or training.get("filled_masks"):

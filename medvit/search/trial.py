@@ -49,7 +49,7 @@ def run_trial(settings: Mapping[str, Any], times_steps: bool, should_stop: Calla
 
         def look() -> None:
             nonlocal pruned
-            if trainer.schedule.cycles > 1:
+            if trainer.schedule.restarts:
                 return  # trials would be at unlike places in their cycles
             if len(looks) < len(LOOKS) and LOOKS[len(looks)] <= trainer.progress < 1:
                 looks.append(score := _score(trainer, validator, max(LOOK_CASES, validator.scorer.fewest_cases)))

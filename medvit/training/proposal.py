@@ -62,19 +62,20 @@ def propose(request: Request[TrainingSettings], processes: int = 1) -> Proposal:
         return Proposal(preflight, None, history.lineage)
 
     finest = plan
-    plan, budget = _fit(request, asked, data, plan, processes)
+    speeds: dict[str, Speed] = {}
+    context_reasons: list[str] = []
+    if _wants_context(asked, data, plan):
+        fitter = ContextFitter(request, plan, len(data.split.train), processes, speeds)
+        plan, context_reasons = _try_context(asked, data, fitter)
+    plan, budget = _fit(request, asked, data, plan, processes, speeds)
     reasons = []
     if plan.spacing != finest.spacing:
         reasons.append(
             f"spacing: {times(plan.spacing)} mm, as the budget is too short for scans "
             f"of {times(finest.spacing)} mm. The thinnest structure is still several voxels across."
         )
-    if not plan.context_halvings and _wants_context(asked, data, finest) and request.uses_preset:
-        can_read = ContextFitter(request, plan, len(data.split.train), processes, {}).can_read_context
-        why = (
-            "a patch holds a scan at this budget" if can_read else "your own sampling, transforms or inferer have none"
-        )
-        reasons.append(f"context: false, as {why}.")
+    if request.uses_preset:
+        reasons += context_reasons
     reasons += _plan_reasons(plan, asked)
     decisions = _from_parent(request, data, plan, budget) + Decisions(reasons=data.manifest.notes)
     decisions += (
@@ -83,20 +84,28 @@ def propose(request: Request[TrainingSettings], processes: int = 1) -> Proposal:
     return Proposal(replace(preflight, plan=plan), replace(budget, decisions=decisions), history.lineage)
 
 
+def _try_context(asked: TrainingSettings, data: TrainingData, fitter: ContextFitter) -> tuple[Plan, list[str]]:
+    """A plan with a context, or else the fitter's plan and the reason."""
+    if not fitter.can_read_context:
+        if getattr(asked, "context", AUTO) is True:
+            raise MedvitError(NO_CONTEXT)
+        return fitter.plan, ["context: false, as your own sampling, transforms or inferer have none."]
+    plan = _plan_with_context(asked, data, fitter.scale)
+    if _asks_for_context(asked) or _exceeds_a_patch(data, plan):
+        return plan, []
+    return fitter.plan, ["context: false, as a patch holds a scan at this budget."]
+
+
 def _fit(
-    request: Request[TrainingSettings], asked: TrainingSettings, data: TrainingData, plan: Plan, processes: int
+    request: Request[TrainingSettings],
+    asked: TrainingSettings,
+    data: TrainingData,
+    plan: Plan,
+    processes: int,
+    speeds: dict[str, Speed],
 ) -> tuple[Plan, Budget]:
     """The plan that the compute affords, and its budget."""
-    speeds: dict[str, Speed] = {}
     sizes = len(data.split.train), processes, speeds
-    if _wants_context(asked, data, plan):
-        fitter = ContextFitter(request, plan, *sizes)
-        if fitter.can_read_context:
-            with_context = _plan_with_context(asked, data, fitter.scale)
-            if _asks_for_context(asked) or _exceeds_a_patch(data, with_context):
-                plan = with_context
-        elif getattr(asked, "context", AUTO) is True:
-            raise MedvitError(NO_CONTEXT)
     if plan.context_halvings:
         return plan, ContextFitter(request, plan, *sizes).fit()
     budget = Fitter(request, plan, *sizes).fit()

@@ -31,11 +31,11 @@ from medvit.volumes.scribbles import is_scribbled, spread_scribbles
 
 PACE_KNOWN_AT = 0.1  # the share of the budget at which the number of cycles is settled
 MOST_CYCLES = 4
-# A cycle holds at least both of these. Until then, a step on the drawn scans teaches more than one on the model's masks.
+# The least that a cycle holds. Until then, a step on the drawn scans teaches more than one on the model's masks.
 CYCLE_STEPS = 550
 CYCLE_SAMPLES_PER_SCAN = 100
 MIN_SCANS_PER_DRAWN = 0.25  # fewer would not repay the cycles
-MIN_DICE = 0.7  # of the teacher, on scans that it has learnt from
+MIN_DICE = 0.85  # on the drawn scans; a teacher that has more to learn from them holds its student back
 ROUND_SHARE = 0.05  # of the budget, for one round
 PREDICTION_SPEEDUP = 4  # a voxel is predicted in about this fraction of the time that training on it takes
 FEWEST_SCANS = 2  # of a round, for each rank
@@ -56,7 +56,7 @@ class Progress:
     """What a checkpoint stores.
 
     Attributes:
-        cycles: how many the budget is split into, or 0 until that is settled.
+        restarts: those of the schedule, or None until they are settled.
         rounds: how many have passed. One follows each cycle but the last.
         scans_per_round: how many each may predict, once the first has settled that.
         tried: how many scans they have labelled, which is also the place in the rotation.
@@ -65,7 +65,7 @@ class Progress:
         obstacle: why the last round that added no mask did not.
     """
 
-    cycles: int = 0
+    restarts: list[float] | None = None
     rounds: int = 0
     scans_per_round: int = 0
     tried: int = 0
@@ -155,7 +155,7 @@ class SelfTraining:
 
     def after_step(self) -> bool:
         """Label scans if that is due. Returns whether the stream has changed."""
-        if self.scans and not self.progress.cycles and self.trainer.progress >= PACE_KNOWN_AT:
+        if self.scans and self.progress.restarts is None and self.trainer.progress >= PACE_KNOWN_AT:
             self._settle_cycles()
         if not (self._is_due and self._run_round(may_stop=True)):
             return False
@@ -172,15 +172,14 @@ class SelfTraining:
     def _settle_cycles(self) -> None:
         by_steps = self.trainer.tally.steps / self.trainer.progress / CYCLE_STEPS
         by_samples = self._budget_samples / len(self.drawn) / CYCLE_SAMPLES_PER_SCAN
-        self.progress.cycles = max(int(min(by_steps, by_samples, MOST_CYCLES)), 1)
-        self._split_schedule()
-        if self.progress.cycles == 1:
+        cycles = int(min(by_steps, by_samples, MOST_CYCLES))
+        self._restart_at([i / cycles for i in range(1, cycles)])
+        if not self.progress.restarts:
             self.progress.obstacle = "the budget was too short to exhaust the drawn masks. Give more minutes"
-        else:
-            say(f"  Training takes {self.progress.cycles} cycles. Between them, the model labels scans for the next.")
 
-    def _split_schedule(self) -> None:
-        self.trainer.schedule = replace(self.trainer.schedule, cycles=self.progress.cycles or 1)
+    def _restart_at(self, shares: list[float] | None) -> None:
+        self.progress.restarts = shares
+        self.trainer.schedule = replace(self.trainer.schedule, restarts=tuple(shares or ()))
 
     @property
     def _budget_samples(self) -> float:
@@ -227,13 +226,15 @@ class SelfTraining:
         labelled = self._label(teacher, calibration, names, may_stop) if is_ready else {}
         enter_training_mode(trainer.network)
         if not is_ready:
-            progress.rounds = self._due_rounds
             progress.obstacle = "the model had not yet learnt the drawn masks. Give more minutes"
+        elif len(labelled) < len(names):
             return False
-        if len(labelled) < len(names):
-            return False
-        self._keep({name: labelled[name] for name in names})
-        return True
+        else:
+            self._keep({name: labelled[name] for name in names})
+        progress.rounds = self._due_rounds
+        if not progress.masks:  # the drawn masks gain most from one long cycle
+            self._restart_at(list(trainer.schedule.restarts[: progress.rounds]))
+        return is_ready
 
     def _affordable_scans(self, teacher: Teacher) -> int:
         """How many scans a round may predict. Voxels stand for time, so that a budget in steps needs no clock."""
@@ -274,7 +275,6 @@ class SelfTraining:
         progress.masks = dict(newest)
         progress.used = list(dict.fromkeys([*progress.used, *best]))
         progress.tried += len(labelled)
-        progress.rounds = self._due_rounds
         say(f"  The model labelled {len(labelled)} scan(s), and training takes {len(best)} of those masks.")
 
     def record(self) -> dict[str, int]:
@@ -284,7 +284,7 @@ class SelfTraining:
             "unlabelled_scans": len(used.intersection(self.unlabelled)),
             "filled_masks": len(used.difference(self.unlabelled)),
             "spread_scribbles": len(self.scribbled),
-            "cycles": self.progress.cycles if self.progress.cycles > 1 else 0,
+            "cycles": len(self.progress.restarts) + 1 if self.progress.restarts else 0,
         }
         return {key: count for key, count in counts.items() if count}
 
@@ -300,7 +300,7 @@ class SelfTraining:
         self._prepare()
         if self.scans:
             self.progress = Progress(**state["self_training"])
-            self._split_schedule()
+            self._restart_at(self.progress.restarts)
 
 
 def _in_turn(names: Sequence[str], first: int, count: int) -> list[str]:

@@ -85,7 +85,7 @@ def test_scans_without_a_mask_are_learnt_with_masks_like_their_true_ones(few_mas
     assert f"4 cases with masks and {used} scans without" in card
     assert f"own masks of {used} scans" in card
     methods = next((tmp_path / "eval").rglob("methods.md")).read_text()
-    assert f"{used} scans without a mask" in methods and "2 equal cycles" in methods
+    assert f"{used} scans without a mask" in methods and "2 cycles" in methods
     assert not (tmp_path / "checkpoints" / "masks").exists()
 
 
@@ -120,7 +120,17 @@ def test_implausible_or_doubtful_masks_are_not_learnt(few_masks, tmp_path, monke
     batches = watch_batches(run)
     run.train()
     assert not any(name.startswith(MODEL_PREFIX) for batch in batches for name in batch["case"])
+    assert run.trainer.schedule.restarts == (1 / 3,)
     assert "unlike the drawn ones" in run.trainer.self_training.notes()[0]
+
+
+def test_a_model_that_has_more_to_learn_from_the_drawn_masks_keeps_to_them(few_masks, tmp_path, monkeypatch):
+    split_into(monkeypatch, 3)
+    monkeypatch.setattr(Teacher, "calibrate", lambda self, drawn: Calibration(torch.zeros(3), 0.8, 0.95))
+    run = Run(few_masks, tmp_path, **SHORT)
+    run.train()
+    assert run.trainer.self_training.record() == {"cycles": 2}
+    assert "not yet learnt" in run.trainer.self_training.notes()[0]
 
 
 def test_a_few_scans_beside_many_masks_leave_the_schedule_whole(tmp_path, monkeypatch):
@@ -130,7 +140,7 @@ def test_a_few_scans_beside_many_masks_leave_the_schedule_whole(tmp_path, monkey
     min((data / "labels").iterdir()).unlink()
     run = Run(data, tmp_path / "run", **SHORT | {"iterations_per_epoch": 3})
     run.train()
-    assert run.trainer.schedule.cycles == 1
+    assert not run.trainer.schedule.restarts
     assert "too few" in run.trainer.self_training.notes()[0]
 
 
