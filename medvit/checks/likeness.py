@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 FAR_SPACING = 1.5
 FAR_EXTENT = 2.5
 FAR_SCALE = 5.0
+CUT_SHORT = 1.4  # where one answer is for the whole scan, and so depends on all of it
 OTHER_UNITS = 50.0
 
 MAX_SUV = 200  # no scan's 99.5th percentile lies above this, and in Bq/ml every one does
@@ -137,7 +138,8 @@ def _unusual_geometry(plan: Plan, scan: Volume) -> Iterator[str]:
     elif plan.seen_extent is not None:
         extent = spacing * scan.data.shape[1:]
         least, most = np.array(plan.seen_extent)
-        if (extent < least / FAR_EXTENT).any() or (extent > most * FAR_EXTENT).any():
+        too_short = FAR_EXTENT if plan.label_values or plan.mask_column else CUT_SHORT
+        if (extent < least / too_short).any() or (extent > most * FAR_EXTENT).any():
             yield (
                 f"it covers {_whole_mm(extent)}, and the training scans {_whole_mm(least)} to {_whole_mm(most)}. "
                 "The model has not seen such a field of view."

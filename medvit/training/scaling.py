@@ -12,7 +12,7 @@ UNIT_VOXELS = 7e7  # about 80 seconds of one core
 MIN_WORK = 0.1
 
 # A model, and the least work at which it is chosen.
-MODELS = {"iformer_c16": 0.0, "iformer_c24": 10.0, "iformer_c32": 40.0, "iformer_c48": 1500.0, "iformer_c64": 50_000.0}
+MODELS = {"iformer_c16": 0.0, "iformer_c24": 7.0, "iformer_c32": 40.0, "iformer_c48": 1500.0, "iformer_c64": 50_000.0}
 STEPS, STEPS_POWER = 800, 0.42
 STEP_VOXELS, STEP_POWER = 3 * 32**3, 0.35
 MAX_STEP_VOXELS = 2 * 160**3

@@ -128,3 +128,14 @@ def test_any_contrast_takes_every_kind_but_not_through_a_ct_window(scan):
     for plan in (windowed, by_scan):
         with pytest.raises(RunError, match="allow_unlike"):
             check_likeness(plan, volume, [intensities])
+
+
+@pytest.mark.parametrize(
+    ("task", "slices", "is_warned_of"),
+    [("classification", 10, True), ("classification", 16, False), ("segmentation", 10, False)],
+)
+def test_half_a_scan_is_unusual_where_one_answer_is_for_all_of_it(task, slices, is_warned_of):
+    plan = plan_with(task=task, seen_extent=((20, 20, 20), (24, 24, 24)))
+    scan = Volume(np.zeros((1, 20, 20, slices)), np.eye(4), True)
+    warnings = check_likeness(plan, scan, [(50, 100, 150)])
+    assert any("field of view" in warning for warning in warnings) == is_warned_of
