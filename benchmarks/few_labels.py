@@ -123,7 +123,7 @@ def target_rows(group: str, designs: dict[str, Scores]) -> Iterator[tuple[str, s
     if {"labelled_only", "wrong_kind"} <= dice.keys():
         yield group, "Change by scans of the wrong kind", f"{dice['wrong_kind'] - dice['labelled_only']:+.3f}", "-0.005"
     if {"all_labels", "scribbles"} <= dice.keys():
-        yield group, "Scribbles' share of the full masks' Dice", f"{dice['scribbles'] / dice['all_labels']:.0%}", "95%"
+        yield group, "Scribbles' share of the full masks' Dice", f"{dice['scribbles'] / dice['all_labels']:.1%}", "95%"
 
 
 def main() -> None:
