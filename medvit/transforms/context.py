@@ -59,7 +59,8 @@ def _draw_grid(plan: Plan, size: Sequence[int], size_steps: Sequence[int], seed:
     if rng.random() >= RESIZED_SHARE:
         return plan.context_grid
     wanted = np.multiply(plan.roi_size, VIEWS[rng.integers(len(VIEWS))])
-    window = np.ceil(np.max([wanted, size, plan.thinnest_window], axis=0) / size_steps) * size_steps
+    least = np.maximum(size, plan.thinnest_window)
+    window = np.ceil(np.maximum(wanted, least) / size_steps) * size_steps
     return shrink(window.astype(int).tolist(), plan.context_stride)
 
 
