@@ -273,8 +273,9 @@ class PatchStream(_Stream):
         if self.plan.context_halvings:
             context_centre = (centre - sample["context_offset"].numpy()) / stride
             context_start = (context_centre - np.divide(sample["context_image"].shape[1:], 2)).round().astype(int)
-            view.pooled(stride).fill_outside(sample["context_image"], context_start, air.tolist())
-            view.pooled(stride).fill_outside(sample["context_label"], context_start, [0])
+            pooled_view = view.pooled(stride)
+            pooled_view.fill_outside(sample["context_image"], context_start, air.tolist())
+            pooled_view.fill_outside(sample["context_label"], context_start, [0])
 
     def _context(self, name: str, centre: np.ndarray, air: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
         """A window of the pooled scan, placed as in prediction, around a patch's centre."""

@@ -21,7 +21,8 @@ def test_strokes_spread_up_to_the_edges_of_the_image_wherever_those_lie(core, wa
     image, truth, strokes = rings(core, wall)
     spread = spread_scribbles(image, strokes, SPACING)
     labelled = spread >= 0
-    assert (spread == truth)[labelled].mean() > 0.999
+    assert (spread == truth)[spread > 0].all()
+    assert (spread == truth)[labelled].mean() > 0.999  # the background's lead may take a voxel at a wall's edge
     assert labelled[RADIUS > 23].all()
     assert min(labelled[truth == index].mean() for index in range(3)) > 0.8
 

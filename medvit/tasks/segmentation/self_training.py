@@ -194,7 +194,7 @@ class SelfTraining:
 
     @property
     def _is_due(self) -> bool:
-        return bool(self.scans) and not self.trainer.done and self._due_rounds > self.progress.rounds
+        return not self.trainer.done and self._due_rounds > self.progress.rounds
 
     @property
     def _first_stage(self) -> PatchStage:
