@@ -34,8 +34,10 @@ SETS = {"hippocampus": HIPPOCAMPUS, "openkbp": OPENKBP}
 
 def stages(data: Path | None, folder: Path, name: str, rehearsal: bool) -> Iterator[tuple[str, list[object]]]:
     """Each stage's module and arguments."""
-    tests = ["tests/engines", "tests/networks/test_ops.py", "tests/transforms", "tests/test_pretend_cuda.py"]
-    only = ["-k", "planted or on_the_host"] if rehearsal else ["--numprocesses", "auto", "--maxprocesses", 6]
+    # Other files import libraries that these tests do without.
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    tests = [path.relative_to(ROOT) for path in files if "mark.gpu" in path.read_text(encoding="utf-8")]
+    only = ["-k", "planted or on_the_host"] if rehearsal else ["--numprocesses", "auto", "--maxprocesses", 8]
     yield "tests", ["pytest", "-m", "gpu", "-v", "--tb=short", "-p", "benchmarks.instant_failures", *only, *tests]
     yield "doctor", ["medvit", "doctor", "--minutes", 0, "--output", folder / f"doctor_{name}.json"]
     brief = ["--repeats", 1, "--training_only"] if rehearsal else ["--repeats", 5]

@@ -12,14 +12,15 @@ copies, and permuted tensors in a convolution or a batch norm.
 
 import runpy
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 MEMORY = 8 * 10**9
 # Their result, or its shape, depends on values, so the host must wait for them.
@@ -145,6 +146,47 @@ class PretendMps(PretendCuda):
             raise RuntimeError(f"MPS may crash or be wrong on a permuted tensor ({name})")
 
 
+class PretendGraph(TorchDispatchMode):
+    """A CUDA graph. Recording runs the operators and undoes their writes. A replay runs them on the same tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+        self.overwritten = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():
+            for argument, value in zip(func._schema.arguments, args, strict=False):
+                # Batch norm's schema does not admit that it writes its statistics.
+                if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
+                    self.overwritten += [(tensor.data, tensor.clone()) for tensor in tensors_in(value)]
+            result = func(*args, **kwargs)
+            if not func.is_view and torch.Tag.inplace_view not in func.tags:
+                self.calls.append((func, *tree_map_only(Tensor, lambda x: x.data, (args, kwargs, result))))
+        return result
+
+    @contextmanager
+    def recording(self, mode):
+        strict = mode.strict
+        mode.strict = True
+        try:
+            with torch.random.fork_rng([]), self:
+                yield
+        finally:
+            mode.strict = strict
+            with torch._C.DisableTorchFunction():
+                for tensor, before in reversed(self.overwritten):
+                    tensor.copy_(before)
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for func, args, kwargs, results in self.calls:
+                for target, value in zip(tensors_in(results), tensors_in(func(*args, **kwargs)), strict=True):
+                    target.copy_(value)
+
+
+STREAM = SimpleNamespace(wait_stream=lambda other: None)
 # What each module's functions return.
 ANSWERS = {
     "cuda": {
@@ -155,6 +197,10 @@ ANSWERS = {
             "get_device_name": "Simulated GPU",
             "get_device_properties": SimpleNamespace(total_memory=MEMORY, major=9, minor=0),
             "is_current_stream_capturing": False,
+            "Stream": STREAM,
+            "current_stream": STREAM,
+            "stream": nullcontext(),
+            "graph_pool_handle": None,
             "mem_get_info": (MEMORY, MEMORY),
             **dict.fromkeys(["memory_reserved", "memory_allocated", "max_memory_allocated", "current_device"], 0),
             **dict.fromkeys(["set_device", "synchronize", "reset_peak_memory_stats", "empty_cache"]),
@@ -181,6 +227,8 @@ def pretending(device_type="cuda"):
             for name, answer in answers.items():
                 patch.setattr(module, name, lambda *_, answer=answer, **__: answer)
         patch.setattr(torch.cuda, "set_sync_debug_mode", lambda level: setattr(mode, "strict", level == "error"))
+        patch.setattr(torch.cuda, "CUDAGraph", PretendGraph)
+        patch.setattr(torch.cuda, "graph", lambda graph, *_, **__: graph.recording(mode))
         patch.setattr(torch.accelerator, "is_available", lambda: False)  # or a CUDA build of torch would pin batches
         patch.setattr(Tensor, "is_pinned", lambda self: True)
         patch.setattr(torch.autocast, "__init__", lambda self, device_type, *a, **k: autocast(self, "cpu", *a, **k))

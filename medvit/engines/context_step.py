@@ -1,15 +1,15 @@
 """A training step of a network that reads a context: the augmented context, and the losses at three resolutions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from medvit.engines.step import Samples
 from medvit.networks import ops
-from medvit.networks.context import Context, ContextNetwork, Lattice, Maps
+from medvit.networks.context import ContextNetwork, Lattice, Maps
 from medvit.networks.context_segmenter import ContextSegmenter
 from medvit.networks.grids import Size
 from medvit.transforms.augment import Augment
@@ -19,33 +19,21 @@ MIDDLE_WEIGHT = 0.3
 CONTEXT_WEIGHT = 0.5
 
 
-@dataclass(frozen=True)
-class LabelledContext:
-    context: Context
-    labels: Tensor | None  # only masks have a coarse form
-
-    def chunk(self, count: int) -> list["LabelledContext"]:
-        images, corners = (tensor.chunk(count) for tensor in self.context)
-        labels = [None] * len(images) if self.labels is None else self.labels.chunk(count)
-        return [LabelledContext(Context(*pair), part) for *pair, part in zip(images, corners, labels, strict=True)]
-
-
-def labelled_context(
-    network: nn.Module, augmentation: Callable, batch: Mapping[str, Any], images: Tensor
-) -> LabelledContext | None:
-    """The context of a batch's augmented `images`. Without one, a network takes each sample for its own context."""
+def with_context(samples: Samples, network: nn.Module, augmentation: Callable, batch: Mapping[str, Any]) -> Samples:
+    """A batch's augmented samples with their context, if the batch has one and the network reads it."""
     if not ("context_image" in batch and isinstance(augmentation, Augment) and isinstance(network, ContextNetwork)):
-        return None
-    return LabelledContext(*augment_context(augmentation, batch, images.shape[2:], network.size_steps, images.device))
+        return samples
+    images = samples.image
+    context, masks = augment_context(augmentation, batch, images.shape[2:], network.size_steps, images.device)
+    return samples._replace(context_image=context.images, corners=context.corners, context_label=masks)
 
 
-def total_loss(
-    loss: Callable, network: ContextNetwork, maps: Maps, labels: Tensor, context: LabelledContext, logits: Tensor | None
-) -> Tensor:
+def total_loss(loss: Callable, network: ContextNetwork, maps: Maps, samples: Samples, logits: Tensor | None) -> Tensor:
     """The step's loss. Where the patches' whole `logits` are not given, a sample of their voxels may serve."""
+    labels = samples.label
     total = patch_loss(loss, network, maps, labels) if logits is None else loss(logits, labels).mean()
-    if isinstance(network, ContextSegmenter) and context.labels is not None:
-        total = total + _coarse_losses(loss, network, maps, labels, context.labels)
+    if isinstance(network, ContextSegmenter) and samples.context_label is not None:
+        total = total + _coarse_losses(loss, network, maps, labels, samples.context_label)
     return total
 
 

@@ -1,12 +1,35 @@
 """What passes between the trainer and a task within a step."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from medvit.errors import MedvitError
 
 PARTIAL_LABELS = "missing_structures: unlabelled works only with medvit's own segmentation loss and augmentation."
+
+
+class Samples(NamedTuple):
+    """All that a pass reads, augmented and on the device.
+
+    Attributes:
+        unknown: for each sample, the structures that its mask says nothing about.
+        context_image, corners: the samples' `Context`. Without them, a network takes each sample for its own.
+        context_label: the context's masks. Other labels have no coarse form.
+    """
+
+    image: Tensor
+    label: Tensor
+    unknown: Tensor | None = None
+    context_image: Tensor | None = None
+    corners: Tensor | None = None
+    context_label: Tensor | None = None
+
+    def chunk(self, count: int) -> list["Samples"]:
+        parts = len(self.image.chunk(count))
+        columns = [[None] * parts if tensor is None else tensor.chunk(count) for tensor in self]
+        return [Samples._make(part) for part in zip(*columns, strict=True)]
 
 
 class StepOutput(dict):

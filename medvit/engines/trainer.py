@@ -24,16 +24,17 @@ from medvit.device.runtime import (
     keep_freed_memory,
     seed_all,
 )
-from medvit.engines.context_step import LabelledContext, labelled_context, patch_logits, total_loss
+from medvit.engines.context_step import patch_logits, total_loss, with_context
 from medvit.engines.divergence import LossMonitor
 from medvit.engines.events import BETWEEN_STEPS, TrainingEvents, silence_exception_log
 from medvit.engines.norms import StatisticsBackup, enter_training_mode, freeze_batch_norms
-from medvit.engines.step import PARTIAL_LABELS, Loss, StepOutput
+from medvit.engines.replay import Replayer
+from medvit.engines.step import PARTIAL_LABELS, Loss, Samples, StepOutput
 from medvit.engines.tally import Tally
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import MedvitError
 from medvit.loading.loader import StepLoader, explain_loader_errors
-from medvit.networks.context import ContextNetwork
+from medvit.networks.context import Context, ContextNetwork
 from medvit.optimization.schedule import Schedule
 from medvit.transfer import to_device
 from medvit.transforms.augment import Augment
@@ -55,6 +56,7 @@ class Trainer(SupervisedTrainer):
     Args:
         compile: true, false, or `graphs` for CUDA graphs too, where one process makes a step in one pass.
         may_split: on running out of memory, take each batch in more parts. It is for a batch size that was planned.
+        may_replay: whether the network and the loss do the same for all samples of a shape, as `Replayer` needs.
         freeze_norms: BatchNorm keeps and uses the statistics that it starts with.
         self_training: changes the stream's cases and the schedule's cycles between steps, as `SelfTraining` does.
 
@@ -89,6 +91,7 @@ class Trainer(SupervisedTrainer):
         freeze_norms: bool = False,
         decay: str = "cosine",
         self_training: Any = None,
+        may_replay: bool = False,
     ) -> None:
         super().__init__(
             device,
@@ -111,6 +114,8 @@ class Trainer(SupervisedTrainer):
         self.precision = precision
         self.seed = seed
         self.may_split = may_split
+        self.may_replay = may_replay
+        self.replayer: Replayer | None = None
         self.freeze_norms = freeze_norms
         self.compile: Any = compile
         self.max_grad_norm = max_grad_norm or float("inf")
@@ -123,7 +128,6 @@ class Trainer(SupervisedTrainer):
         self.stop_signal = 0
         self.counts_validation = False
         self._needs_logits = postprocessing is not None or key_train_metric is not None
-        self._context: LabelledContext | None = None  # of the samples in the present pass
         self._step_started = 0.0
         self._batch_requested = 0.0
         self.add_event_handler(Events.GET_BATCH_STARTED, self._before_batch)
@@ -167,6 +171,7 @@ class Trainer(SupervisedTrainer):
             with explain_loader_errors(), explain_out_of_memory(MEMORY_ADVICE):
                 super().run()
         finally:
+            self.replayer = None
             self.loader.release()
             if self.self_training:
                 self.self_training.close()
@@ -190,6 +195,15 @@ class Trainer(SupervisedTrainer):
         has_plain_inferer = type(self.inferer) is SimpleInferer
         self._head = loss.head_of(self.network) if isinstance(loss, Loss) and has_plain_inferer else None
         self._loss = compiled(loss, bool(self.compile) and isinstance(loss, Loss) and loss.compiles)
+        is_own_pass = has_plain_inferer and type(self) is Trainer and not self._is_watched_within_passes
+        if self.may_replay and on_cuda and one_pass and is_own_pass and not self.compile:
+            self.replayer = Replayer(self._backpropagate, self.network, device)
+
+    @property
+    def _is_watched_within_passes(self) -> bool:
+        """Whether a handler or a metric counts on what happens in the middle of a pass, which a replay skips."""
+        events = IterationEvents.FORWARD_COMPLETED, IterationEvents.LOSS_COMPLETED
+        return self._needs_logits or any(self._event_handlers.get(event) for event in events)
 
     def _before_batch(self, engine: Any) -> None:
         self._batch_requested = time.perf_counter()
@@ -212,15 +226,12 @@ class Trainer(SupervisedTrainer):
         rate = self.schedule.rate(self.progress)
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * rate
-        images, labels = self._augment(batch)
+        samples = self._augment(batch)
         if isinstance(self.loss_function, Loss):
             self.loss_function.follow(1.0 if self.schedule.cycle(self.progress) else self.phase)
-        unknown = self._unknown_structures(batch)
-        has_plain_inferer = type(self.inferer) is SimpleInferer
-        context = labelled_context(self.network, self.augmentation, batch, images) if has_plain_inferer else None
         self._statistics.save()
         self.state.output = output = StepOutput()
-        while (loss := self._accumulate_gradient(output, images, labels, unknown, context)) is None:
+        while (loss := self._accumulate_gradient(output, samples)) is None:
             output.clear()
             vars(output).clear()  # `logits` holds the failed pass's activations
             self._statistics.restore()
@@ -232,12 +243,14 @@ class Trainer(SupervisedTrainer):
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
 
-    def _augment(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _augment(self, batch: dict[str, Any]) -> Samples:
         images, labels = (to_device(batch[key], self.state.device) for key in ("image", "label"))
-        seeds = batch["seed"].tolist()
-        if self.loader.stage is None:
-            return self.augmentation(images, labels, seeds)
-        return self.augmentation(images, labels, seeds, self.loader.stage.size)
+        size = [self.loader.stage.size] if self.loader.stage else []
+        images, labels = self.augmentation(images, labels, batch["seed"].tolist(), *size)
+        samples = Samples(images, labels, self._unknown_structures(batch))
+        if type(self.inferer) is not SimpleInferer:
+            return samples
+        return with_context(samples, self.network, self.augmentation, batch)
 
     def _unknown_structures(self, batch: dict[str, Any]) -> Tensor | None:
         """For each augmented sample, the structures that its mask says nothing about. None if masks are complete."""
@@ -248,44 +261,49 @@ class Trainer(SupervisedTrainer):
         flags = self.augmentation.mirror_structures(batch["unknown"], batch["seed"].tolist())
         return to_device(flags, self.state.device)
 
-    def _accumulate_gradient(
-        self,
-        output: StepOutput,
-        images: Tensor,
-        labels: Tensor,
-        unknown: Tensor | None,
-        context: LabelledContext | None,
-    ) -> Tensor | None:
+    def _accumulate_gradient(self, output: StepOutput, samples: Samples) -> Tensor | None:
         """Compute the batch's gradient, and return its loss. None if memory ran out and room was made to try again."""
         self.optimizer.zero_grad()
         if self._uses_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        total = images.new_zeros((), dtype=torch.float32)
-        count = self.accumulation_steps * self.tally.splits
-        parts = list(zip(images.chunk(count), labels.chunk(count), strict=True))
+        size = len(samples.image)
+        total = samples.image.new_zeros((), dtype=torch.float32)
+        parts = samples.chunk(self.accumulation_steps * self.tally.splits)
         try:
-            for i, (image, label) in enumerate(parts):
-                if unknown is not None and isinstance(self.loss_function, Loss):
-                    self.loss_function.leave_out(unknown.chunk(count)[i])
-                self._context = context.chunk(count)[i] if context else None
-                with self._no_sync() if i < len(parts) - 1 else nullcontext():
-                    self.forward_to_loss(output, image, label)
-                    self.fire_event(IterationEvents.LOSS_COMPLETED)
-                    # The weight is NaN where the loss is not finite, so the gradient tells every rank.
-                    weight = output["loss"].detach() * 0 + len(image) / len(images)
-                    self.grad_scaler.scale(output["loss"] * weight).backward()
-                self.monitor.keep_first_batch(image, label, output["loss"])
-                total += output["loss"].detach() / (len(images) / len(image))
+            for part in parts:
+                if self.replayer:
+                    self.replayer(output, part)
+                else:
+                    with nullcontext() if part is parts[-1] else self._no_sync():
+                        self._backpropagate(output, part, len(part.image) / size)
+                self.monitor.keep_first_batch(part.image, part.label, output["loss"])
+                total += output["loss"].detach() / (size / len(part.image))
         except (RuntimeError, MemoryError) as error:
-            if is_out_of_memory(error) and self._make_room(len(parts[0][0])):
+            if is_out_of_memory(error) and self._make_room(len(parts[0].image)):
                 return None
             raise
         return total
+
+    def _backpropagate(self, output: StepOutput, samples: Samples, share: float = 1.0) -> None:
+        """Put the loss in `output`, and add its gradient. `share` is that of these samples in the step."""
+        if samples.unknown is not None and isinstance(self.loss_function, Loss):
+            self.loss_function.leave_out(samples.unknown)
+        if samples.context_image is None or samples.corners is None:
+            self._forward_to_loss(output, samples.image, samples.label)
+        else:
+            self._forward_with_context(output, samples, Context(samples.context_image, samples.corners))
+        self.fire_event(IterationEvents.LOSS_COMPLETED)
+        # The weight is NaN where the loss is not finite, so the gradient tells every rank.
+        weight = output["loss"].detach() * 0 + share
+        self.grad_scaler.scale(output["loss"] * weight).backward()
 
     def _make_room(self, samples: int) -> bool:
         """Lower the need for memory after a pass over so many samples ran out. Returns whether that was possible."""
         if ranks.world_size() > 1:
             return False  # the other ranks would wait for a gradient from this one
+        if self.replayer:
+            self.replayer = None
+            return True
         if self.loader.resident:
             self.loader.leave_device()
             self._restart_loader(self.tally.steps + 1)
@@ -298,10 +316,7 @@ class Trainer(SupervisedTrainer):
         warn(f"Out of memory with {samples} samples at once. The batch is accumulated in parts of {half}.")
         return True
 
-    def forward_to_loss(self, output: StepOutput, image: Tensor, label: Tensor) -> None:
-        """Put `loss` in `output`. A task whose step is not a network and then a loss overrides this."""
-        if self._context is not None:
-            return self._forward_with_context(output, image, label, self._context)
+    def _forward_to_loss(self, output: StepOutput, image: Tensor, label: Tensor) -> None:
         head = self._head
         with blaming("The network", self._network_settings, image):
             result = self._apply(self._forward, image)
@@ -316,10 +331,12 @@ class Trainer(SupervisedTrainer):
         with blaming("The loss", "loss, and that network_def returns one tensor with a channel for each class", label):
             output["loss"] = self._loss(*arguments).mean()
 
-    def _forward_with_context(self, output: StepOutput, image: Tensor, label: Tensor, context: LabelledContext) -> None:
+    def _forward_with_context(self, output: StepOutput, samples: Samples, context: Context) -> None:
         network = cast(ContextNetwork, self.network)
+        image = samples.image
+        label = samples.label
         with blaming("The network", self._network_settings, image), autocast(self.state.device, self.precision):
-            maps = self._forward(image, context=context.context)
+            maps = self._forward(image, context=context)
         output.clear()
         output.update(image=image, label=label)
         output.logits = lambda: patch_logits(network, maps, image.shape[2:])
@@ -328,7 +345,7 @@ class Trainer(SupervisedTrainer):
             output["pred"] = output.logits()
         self.fire_event(IterationEvents.FORWARD_COMPLETED)
         with blaming("The loss", "loss", label):
-            output["loss"] = total_loss(self._loss, network, maps, label, context, output.get("pred"))
+            output["loss"] = total_loss(self._loss, network, maps, samples, output.get("pred"))
 
     @property
     def _network_settings(self) -> str:

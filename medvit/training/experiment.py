@@ -16,9 +16,9 @@ from medvit.device.profile import load_profile
 from medvit.device.runtime import seed_all
 from medvit.device.signals import stopping_at_once
 from medvit.errors import MedvitError, raise_problems
-from medvit.io.configs import differences, literal, with_dependencies
+from medvit.io.configs import differences, literal, look_up, with_dependencies
 from medvit.loading.cache import Cache
-from medvit.networks.factory import find_preset
+from medvit.networks.factory import backbone_type, find_preset
 from medvit.networks.matching import Match
 from medvit.networks.ops import DEPTHWISE_ROUTE
 from medvit.parallel import count_cores
@@ -91,6 +91,23 @@ class Experiment:
     @property
     def batch_is_planned(self) -> bool:
         return "batch_size" not in self.request.choices
+
+    @property
+    def has_own_ops(self) -> bool:
+        """Whether the network consists of medvit's own layers."""
+        return self.request.uses_preset and backbone_type(find_preset(self.settings.model, self.task.head)).own_ops
+
+    @property
+    def may_replay(self) -> bool:
+        """Whether a GPU may replay passes. Code of the user's own may decide by the values, or change the network."""
+        config = self.config
+        shipped = shipped_config(type(self.task), "train")
+        has_own_loss = look_up(config, "loss::_target_") == look_up(shipped, "loss::_target_")
+        handlers = look_up(config, "train::handlers") or []
+        has_own_handlers = all(str(look_up(handler, "_target_")).startswith("medvit.") for handler in handlers)
+        has_own_task = type(self.task).__module__.startswith("medvit.")
+        is_wanted = self.request.settings.compile == AUTO and not self.settings.activation_checkpointing
+        return is_wanted and self.has_own_ops and has_own_loss and has_own_handlers and has_own_task
 
     @property
     def model_name(self) -> str:

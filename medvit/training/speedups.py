@@ -15,7 +15,6 @@ from medvit.device.profile import compiling_repays, load_profile, name_of
 from medvit.device.trials import MAX_COMPILED_ERROR, MIN_GAIN, Workload, quickest, time_compiling, time_depthwise
 from medvit.engines.trainer import Trainer
 from medvit.io.documents import read_json
-from medvit.networks.factory import backbone_type, find_preset
 from medvit.networks.ops import DEPTHWISE_ROUTE
 from medvit.settings.types import AUTO
 from medvit.training.experiment import Experiment
@@ -59,7 +58,7 @@ def _choose(experiment: Experiment) -> Speedups:
     speedups: Speedups = {"depthwise": profile.depthwise if profile else "plain", "compile": settings.compile}
     steps = (settings.max_epochs or math.inf) * settings.iterations_per_epoch
     seconds = 60 * (settings.max_minutes or math.inf)
-    if profile or steps < MIN_STEPS or seconds < MIN_SECONDS or not _has_own_ops(experiment):
+    if profile or steps < MIN_STEPS or seconds < MIN_SECONDS or not experiment.has_own_ops:
         return speedups
 
     say("Timing a few steps on this GPU, to find the quickest settings.")
@@ -91,11 +90,6 @@ def _try_compiling(experiment: Experiment, route: str, run_seconds: float) -> tu
     graphs = len(settings.patch_stages) + 2 if settings.patch_stages else 1  # fixing the norms makes one more
     repays = compiling_repays(run_seconds, trial["speedup"], graphs * trial["start_up_seconds"])
     return mode if repays else False, trial
-
-
-def _has_own_ops(experiment: Experiment) -> bool:
-    preset = find_preset(experiment.settings.model, experiment.task.head)
-    return experiment.request.uses_preset and backbone_type(preset).own_ops
 
 
 def _workload(experiment: Experiment) -> Workload:

@@ -182,6 +182,7 @@ train:
     accumulation_steps: "@accumulation_steps"
     max_grad_norm: "@max_grad_norm"
     compile: "@compile"
+    may_replay: $@experiment.may_replay
     may_split: $@experiment.batch_is_planned
     freeze_norms: "@freeze_norms"
     seed: "@seed"
