@@ -41,6 +41,9 @@ def check_likeness(plan: Plan, scan: Volume, ranges: Sequence[Range], allow_unli
     faults = other_kinds(plan, scan.kinds, ranges)
     if faults and not allow_unlike:
         raise RunError(f"The scan is unlike the model's: {faults[0]} {INSIST}")
+    # A classifier trains on narrowed views. A regression cannot, as its number may be a size.
+    if plan.activation == "none" and not allow_unlike and _is_cut_short(plan, scan):
+        raise RunError(f"The scan is too short for the model's numbers to hold: {_coverage(plan, scan)} {INSIST}")
     return [*_unusual_geometry(plan, scan), *(faults or _unusual_intensities(plan, ranges))]
 
 
@@ -135,17 +138,32 @@ def _unusual_geometry(plan: Plan, scan: Volume) -> Iterator[str]:
             f"its spacing, {spacing.round(4).tolist()} mm, is far from the training scans' {finest.round(2).tolist()} "
             f"to {coarsest.round(2).tolist()}. {spacing_cause(spacing, np.sqrt(finest * coarsest))}"
         )
-    elif plan.seen_extent is not None:
-        extent = spacing * scan.data.shape[1:]
-        least, most = np.array(plan.seen_extent)
-        too_short = FAR_EXTENT if plan.label_values or plan.mask_column else CUT_SHORT
-        if (extent < least / too_short).any() or (extent > most * FAR_EXTENT).any():
-            yield (
-                f"it covers {_whole_mm(extent)}, and the training scans {_whole_mm(least)} to {_whole_mm(most)}. "
-                "The model has not seen such a field of view."
-            )
+    elif _is_cut_short(plan, scan) or _has_far_extent(plan, scan):
+        yield f"{_coverage(plan, scan)} The model has not seen such a field of view."
     if plan.oriented and not scan.oriented:
         yield "its header has no orientation, unlike the training scans', so it may be mirrored or turned."
+
+
+def _extent(scan: Volume) -> np.ndarray:
+    return np.multiply(scan.spacing, scan.data.shape[1:])
+
+
+def _is_cut_short(plan: Plan, scan: Volume) -> bool:
+    if plan.seen_extent is None or plan.label_values or plan.mask_column:
+        return False
+    return bool((_extent(scan) * CUT_SHORT < plan.seen_extent[0]).any())
+
+
+def _has_far_extent(plan: Plan, scan: Volume) -> bool:
+    if plan.seen_extent is None:
+        return False
+    least, most = np.array(plan.seen_extent)
+    return bool((_extent(scan) < least / FAR_EXTENT).any() or (_extent(scan) > most * FAR_EXTENT).any())
+
+
+def _coverage(plan: Plan, scan: Volume) -> str:
+    least, most = np.array(plan.seen_extent)
+    return f"it covers {_whole_mm(_extent(scan))}, and the training scans {_whole_mm(least)} to {_whole_mm(most)}."
 
 
 def _unusual_intensities(plan: Plan, ranges: Sequence[Range]) -> Iterator[str]:

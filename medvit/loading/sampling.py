@@ -22,6 +22,7 @@ CONTEXT_JITTER = 0.1  # of the context, by which it may reach past its scan
 MAX_OPEN_FILES = 128  # each memory map holds one, and a process on a Mac has 256
 MAX_OPEN_BESIDE_GPU = 600  # where no loader process hides the opening; such machines allow 1,024
 MAX_OPEN_BYTES = 2**24  # of one file; Windows reserves memory for the whole of a map
+MAX_CROP_MM = 100  # a longer scan shows a part of the body
 AIR_TRIES = 3  # few, so that the network still meets some air
 AIR_MARGIN = 0.05  # above a scan's lowest value, after normalisation
 
@@ -158,6 +159,8 @@ class VolumeStream(_Stream):
         balance: every class comes up equally often.
         window: the size of a part to show in place of the whole, with a margin that augmentation trims. Its place is
             drawn from Beta(2, 2) along each axis, since the middle of a scan holds more than its corners.
+        narrowed: without a window, the share of the samples whose scan ends sooner, at a random box. Crops are
+            left whole, as they are cut around the finding, and would mostly lose it.
     """
 
     cuts_on_device = True
@@ -171,22 +174,40 @@ class VolumeStream(_Stream):
         balance: bool = True,
         transform: Any = None,
         window: Sequence[int] | None = None,
+        narrowed: float = 0.0,
     ) -> None:
         data = [name for name in data if not np.isnan(cache.cases[name].targets or 0).all()]
         super().__init__(data, cache, plan, seed, transform)
         classes = np.array([cache.cases[name].class_name or "" for name in self.data])
         self.groups = [np.flatnonzero(classes == name) for name in np.unique(classes)] if balance else []
         self.window = window
+        is_crop = plan.mask_column or np.multiply(plan.roi_size, plan.spacing).max() < MAX_CROP_MM
+        self.narrowed = 0.0 if is_crop else narrowed
 
     def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
-        if not self.window:
+        if self.window:
+            image = self._window_of(name, rng, roi)
+        elif self.narrowed and rng.random() < self.narrowed:
+            image = self._narrowed_view_of(name, rng)
+        else:
             return self._whole(name)
+        return {"case": name, "image": image, "label": self._label(name)}
+
+    def _window_of(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> Tensor:
         window = np.array(self.window)
         start = (rng.beta(2, 2, 3) * (roi - window)).round().astype(int)
         margin = (window * MARGIN).astype(int)
         image = self._volume(name, "image")
-        patch = cut_patch(image, start - margin, window + 2 * margin, torch.float32, self._lowest(name))
-        return {"case": name, "image": patch, "label": self._label(name)}
+        return cut_patch(image, start - margin, window + 2 * margin, torch.float32, self._lowest(name))
+
+    def _narrowed_view_of(self, name: str, rng: np.random.Generator) -> Tensor:
+        """A random part of a scan, in the middle of the grid, as prediction would place a scan that shows no more."""
+        image = self._volume(name, "image")
+        shape = np.array(image.shape[1:])
+        view = FieldOfView.around(rng.beta(2, 2, 3) * shape, shape.tolist(), (1, 1, 1), rng)
+        part = image[:, *map(slice, view.low, view.high)]
+        margins = (shape - part.shape[1:]) // 2
+        return cut_patch(part, -margins, shape, image.dtype, self._lowest(name))
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
         if not self.groups:

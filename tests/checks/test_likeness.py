@@ -139,3 +139,13 @@ def test_half_a_scan_is_unusual_where_one_answer_is_for_all_of_it(task, slices, 
     scan = Volume(np.zeros((1, 20, 20, slices)), np.eye(4), True)
     warnings = check_likeness(plan, scan, [(50, 100, 150)])
     assert any("field of view" in warning for warning in warnings) == is_warned_of
+
+
+def test_a_regression_refuses_half_a_scan_unless_told_to_take_it():
+    targets = [{"name": "age", "mean": 50, "std": 10}]
+    plan = plan_with(task="regression", activation="none", targets=targets, seen_extent=((20, 20, 20), (24, 24, 24)))
+    half, most = (Volume(np.zeros((1, 20, 20, slices)), np.eye(4), True) for slices in (10, 16))
+    with pytest.raises(RunError, match="too short.*allow_unlike"):
+        check_likeness(plan, half, [(50, 100, 150)])
+    assert "field of view" in check_likeness(plan, half, [(50, 100, 150)], allow_unlike=True)[0]
+    assert check_likeness(plan, most, [(50, 100, 150)]) == []

@@ -5,6 +5,7 @@ import pytest
 from monai.transforms import Compose, RandGaussianNoised
 
 from medvit.loading.sampling import PatchStream, VolumeStream
+from medvit.standalone.grids import even_padding
 from tests import synthetic
 from tests.plans import open_cache, plan_with, save_case
 
@@ -69,3 +70,27 @@ def test_balance_draws_every_class_equally_often(tmp_path, balance, expected):
     assert all(sample["image"].mean() == sample["label"] for sample in samples)
     assert len({sample["case"] for sample in samples}) == 10
     np.testing.assert_allclose(np.bincount([int(sample["label"]) for sample in samples]) / 300, expected, atol=0.03)
+
+
+def test_a_narrowed_scan_lies_on_the_grid_as_prediction_would_place_it(tmp_path):
+    image = np.arange(1.0, 16**3 + 1).reshape(16, 16, 16)
+    image[0, 0, 0] = 0  # so that air is 0
+    cases = [save_case(tmp_path, "a", image, affine=np.diag([10, 10, 10, 1]), class_name="c1")]
+    plan = plan_with(task="classification", spacing=(10, 10, 10))
+    stream = stream_of(tmp_path, cases, plan, VolumeStream, narrowed=0.4)
+    shapes = []
+    for sample in (stream[i] for i in range(100)):
+        seen = np.argwhere(np.isin(image, sample["image"].numpy()) & (image > 0))
+        part = image[*map(slice, seen.min(0), seen.max(0) + 1)]
+        assert (sample["image"][0].numpy() == np.pad(part, even_padding(part.shape, image.shape))).all()
+        assert sample["label"] == 1
+        shapes.append(part.shape)
+    assert np.mean([shape != image.shape for shape in shapes]) == pytest.approx(0.4, abs=0.12)
+    assert {shape[2] for shape in shapes if shape[:2] == (16, 16)} >= {6, 8, 10}
+
+
+def test_a_crop_around_a_finding_is_never_narrowed(tmp_path):
+    image = np.arange(16.0**3).reshape(16, 16, 16)
+    cases = [save_case(tmp_path, "a", image, class_name="c1")]
+    stream = stream_of(tmp_path, cases, plan_with(task="classification"), VolumeStream, narrowed=1)
+    assert all((stream[i]["image"][0].numpy() == image).all() for i in range(5))

@@ -130,6 +130,7 @@ train:
   dataset:
     _target_: medvit.components.VolumeStream
     balance: "@balance_classes"
+    narrowed: $0 if @augmentation in ("none", 0) else 0.15
     data: $@experiment.data.manifest.in_order(@experiment.split.train)
     cache: "@cache"
     plan: "@plan"

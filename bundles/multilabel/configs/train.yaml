@@ -122,6 +122,7 @@ train:
   preprocessing: {_target_: Compose, transforms: []}
   dataset:
     _target_: medvit.components.VolumeStream
+    narrowed: $0 if @augmentation in ("none", 0) else 0.15
     data: $@experiment.data.manifest.in_order(@experiment.split.train)
     cache: "@cache"
     plan: "@plan"
