@@ -4,6 +4,7 @@ A pass has over a thousand small kernels, and launching them takes the host long
 Recording them costs one pass, where torch.compile takes a minute for each shape.
 """
 
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Replayer:
     def __init__(
         self, backpropagate: Callable[[StepOutput, Samples], None], network: nn.Module, device: torch.device
     ) -> None:
+        gc.collect()  # an earlier run's graph that was destroyed during a recording would spoil it
         self.backpropagate = backpropagate
         self.parameters = list(network.parameters())
         self.modules = list(network.modules())
@@ -51,7 +53,8 @@ class Replayer:
     def __call__(self, output: StepOutput, samples: Samples) -> None:
         shapes = tuple(None if tensor is None else tensor.shape for tensor in samples)
         kind = shapes, tuple(module.training for module in self.modules)
-        if kind not in self._seen or samples.image[:, 0].numel() > self.max_voxels:
+        voxels = sum(images[:, 0].numel() for images in (samples.image, samples.context_image) if images is not None)
+        if kind not in self._seen or voxels > self.max_voxels:
             self._seen.add(kind)
             return self._run_plainly(output, samples)
         if kind not in self.recordings:

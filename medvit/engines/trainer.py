@@ -171,7 +171,7 @@ class Trainer(SupervisedTrainer):
             with explain_loader_errors(), explain_out_of_memory(MEMORY_ADVICE):
                 super().run()
         finally:
-            self.replayer = None
+            self._stop_replaying()
             self.loader.release()
             if self.self_training:
                 self.self_training.close()
@@ -204,6 +204,14 @@ class Trainer(SupervisedTrainer):
         """Whether a handler or a metric counts on what happens in the middle of a pass, which a replay skips."""
         events = IterationEvents.FORWARD_COMPLETED, IterationEvents.LOSS_COMPLETED
         return self._needs_logits or any(self._event_handlers.get(event) for event in events)
+
+    def _stop_replaying(self) -> None:
+        """Let go of all that holds the graphs' memory."""
+        if self.replayer:
+            self.replayer = None
+            self.optimizer.zero_grad()
+            if isinstance(self.state.output, StepOutput):
+                vars(self.state.output).clear()
 
     def _before_batch(self, engine: Any) -> None:
         self._batch_requested = time.perf_counter()
@@ -302,7 +310,8 @@ class Trainer(SupervisedTrainer):
         if ranks.world_size() > 1:
             return False  # the other ranks would wait for a gradient from this one
         if self.replayer:
-            self.replayer = None
+            self._stop_replaying()
+            warn("Out of GPU memory. Training gives up its CUDA graphs, and goes on more slowly.")
             return True
         if self.loader.resident:
             self.loader.leave_device()

@@ -102,7 +102,7 @@ class Experiment:
         """Whether a GPU may replay passes. Code of the user's own may decide by the values, or change the network."""
         config = self.config
         shipped = shipped_config(type(self.task), "train")
-        has_own_loss = look_up(config, "loss::_target_") == look_up(shipped, "loss::_target_")
+        has_own_loss = config["loss"] == shipped["loss"]
         handlers = look_up(config, "train::handlers") or []
         has_own_handlers = all(str(look_up(handler, "_target_")).startswith("medvit.") for handler in handlers)
         has_own_task = type(self.task).__module__.startswith("medvit.")

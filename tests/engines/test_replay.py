@@ -1,5 +1,7 @@
 """Passes that a GPU replays must train as plain ones do."""
 
+import weakref
+
 import pytest
 import torch
 from ignite.engine import Events
@@ -105,3 +107,10 @@ def test_running_out_of_memory_while_recording_falls_back_to_plain_steps(tiny_da
     assert recordings_in(run) == [0] * 4
     assert run.trainer.tally.steps == 4
     assert run.trainer.tally.skipped_steps == 0
+
+
+def test_no_graph_outlives_training(tiny_data, tmp_path):
+    run, graphs = Run(tiny_data["segmentation"], tmp_path / "run", device="cuda", max_epochs=1), []
+    run.at_step(4, lambda: graphs.extend(weakref.ref(each.graph) for each in run.trainer.replayer.recordings.values()))
+    run.train()
+    assert [graph() for graph in graphs] == [None]
