@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from medvit.device import ranks
+from medvit.engines.step import Samples
 from medvit.engines.tally import Tally
 from medvit.errors import RunError, abridge
 
@@ -28,8 +29,7 @@ class Diverged(RunError):
 class FirstBatch(NamedTuple):
     """The first batch since training started or resumed, on which the weights are tried again."""
 
-    image: Tensor
-    label: Tensor
+    samples: Samples
     loss: Tensor
 
 
@@ -37,10 +37,10 @@ class LossMonitor:
     """Sums the steps' losses on the device, and raises `Diverged`. All ranks must read and check together.
 
     Args:
-        loss_of: takes a batch's images and labels to the network's loss.
+        loss_of: takes samples to the network's loss.
     """
 
-    def __init__(self, network: nn.Module, loss_of: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> None:
+    def __init__(self, network: nn.Module, loss_of: Callable[[Samples], Tensor], device: torch.device) -> None:
         self.network = network
         self.loss_of = loss_of
         self.unread_steps = 0
@@ -48,9 +48,9 @@ class LossMonitor:
         self._counters = torch.zeros(3, device=device)
         self._first: FirstBatch | None = None
 
-    def keep_first_batch(self, image: Tensor, label: Tensor, loss: Tensor) -> None:
+    def keep_first_batch(self, samples: Samples, loss: Tensor) -> None:
         if self._first is None:
-            self._first = FirstBatch(image, label, loss.detach())
+            self._first = FirstBatch(samples, loss.detach())
 
     def add_step(self, loss: Tensor, was_taken: Tensor) -> None:
         self._counters[0] += torch.where(was_taken, loss.nan_to_num(0, 0, 0), 0)
@@ -106,7 +106,7 @@ class LossMonitor:
         """The worst rank's loss, in a pass that changes nothing."""
         buffers = list(self.network.buffers())
         saved = [buffer.clone() for buffer in buffers]
-        loss = float(self.loss_of(batch.image, batch.label))
+        loss = float(self.loss_of(batch.samples))
         # Batch norms hide overflowing weights in training mode, and keep the overflow in their statistics.
         buffers_are_finite = all(bool(buffer.isfinite().all()) for buffer in buffers if buffer.is_floating_point())
         for buffer, value in zip(buffers, saved, strict=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from medvit.errors import MedvitError
+from medvit.networks.context import Context
 
 PARTIAL_LABELS = "missing_structures: unlabelled works only with medvit's own segmentation loss and augmentation."
 
@@ -25,6 +26,10 @@ class Samples(NamedTuple):
     context_image: Tensor | None = None
     corners: Tensor | None = None
     context_label: Tensor | None = None
+
+    @property
+    def context(self) -> Context | None:
+        return None if self.context_image is None or self.corners is None else Context(self.context_image, self.corners)
 
     def chunk(self, count: int) -> list["Samples"]:
         parts = len(self.image.chunk(count))

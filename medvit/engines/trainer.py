@@ -34,7 +34,7 @@ from medvit.engines.tally import Tally
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import MedvitError
 from medvit.loading.loader import StepLoader, explain_loader_errors
-from medvit.networks.context import Context, ContextNetwork
+from medvit.networks.context import ContextNetwork
 from medvit.optimization.schedule import Schedule
 from medvit.transfer import to_device
 from medvit.transforms.augment import Augment
@@ -284,7 +284,7 @@ class Trainer(SupervisedTrainer):
                 else:
                     with nullcontext() if part is parts[-1] else self._no_sync():
                         self._backpropagate(output, part, len(part.image) / size)
-                self.monitor.keep_first_batch(part.image, part.label, output["loss"])
+                self.monitor.keep_first_batch(part, output["loss"])
                 total += output["loss"].detach() / (size / len(part.image))
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error) and self._make_room(len(parts[0].image)):
@@ -296,10 +296,10 @@ class Trainer(SupervisedTrainer):
         """Put the loss in `output`, and add its gradient. `share` is that of these samples in the step."""
         if samples.unknown is not None and isinstance(self.loss_function, Loss):
             self.loss_function.leave_out(samples.unknown)
-        if samples.context_image is None or samples.corners is None:
-            self._forward_to_loss(output, samples.image, samples.label)
+        if samples.context:
+            self._forward_with_context(output, samples)
         else:
-            self._forward_with_context(output, samples, Context(samples.context_image, samples.corners))
+            self._forward_to_loss(output, samples.image, samples.label)
         self.fire_event(IterationEvents.LOSS_COMPLETED)
         # The weight is NaN where the loss is not finite, so the gradient tells every rank.
         weight = output["loss"].detach() * 0 + share
@@ -340,12 +340,12 @@ class Trainer(SupervisedTrainer):
         with blaming("The loss", "loss, and that network_def returns one tensor with a channel for each class", label):
             output["loss"] = self._loss(*arguments).mean()
 
-    def _forward_with_context(self, output: StepOutput, samples: Samples, context: Context) -> None:
+    def _forward_with_context(self, output: StepOutput, samples: Samples) -> None:
         network = cast(ContextNetwork, self.network)
         image = samples.image
         label = samples.label
         with blaming("The network", self._network_settings, image), autocast(self.state.device, self.precision):
-            maps = self._forward(image, context=context)
+            maps = self._forward(image, context=samples.context)
         output.clear()
         output.update(image=image, label=label)
         output.logits = lambda: patch_logits(network, maps, image.shape[2:])
@@ -365,10 +365,16 @@ class Trainer(SupervisedTrainer):
         with autocast(self.state.device, self.precision):
             return self.inferer(image, network) if self._head is None else network(image, head=False)
 
-    def _plain_loss(self, image: Tensor, label: Tensor) -> Tensor:
+    def _plain_loss(self, samples: Samples) -> Tensor:
         """The loss without compiled code, DDP or events."""
-        result = self._apply(self.network, image).float()
-        arguments = (result, label) if self._head is None else (result, label, self._head)
+        if context := samples.context:
+            network = cast(ContextNetwork, self.network)
+            with autocast(self.state.device, self.precision):
+                maps = network(samples.image, context=context)
+            logits = patch_logits(network, maps, samples.image.shape[2:])
+            return total_loss(self.loss_function, network, maps, samples, logits)
+        result = self._apply(self.network, samples.image).float()
+        arguments = (result, samples.label) if self._head is None else (result, samples.label, self._head)
         return self.loss_function(*arguments).mean()
 
     def _update_weights(self, loss: Tensor) -> None:

@@ -69,3 +69,10 @@ def test_it_is_explained(run, datasets, tmp_path):
 def test_its_export_agrees_in_onnx_and_in_the_script(run, tmp_path):
     medvit.export(run, output_dir=tmp_path / "export")
     assert "any size in steps of 4×4×4" in (tmp_path / "export/docs/README.md").read_text()
+
+
+def test_a_vit_learns_from_patches_that_are_no_multiple_of_its_tokens(datasets, tmp_path):
+    stages = [{"size": 24, "batch_size": 2, "until": 1}]
+    settings = {**CONTEXT, "model": "vit_c16", "model_args": {}, "patch_stages": stages, "max_epochs": 1}
+    folder = Run(datasets["segmentation"], tmp_path / "run", **settings).finish()
+    assert read_json(folder / "eval/summary.json")["training"]["steps"] == 4
