@@ -28,7 +28,7 @@ WAIT = "synchronizing CUDA operation"
     ids=["mixed", "numpy", "item", "branch", "mask", "list", "constant", "copy", "no fault"],
 )
 def test_a_planted_fault(tiny_data, tmp_path, fault, message):
-    run = Run(tiny_data["classification"], tmp_path, device="cuda", max_epochs=1, compile=False)
+    run = Run(tiny_data["classification"], tmp_path, device="cuda", max_epochs=1)
 
     def plant():
         hooks.append(run.trainer.network.register_forward_hook(lambda module, inputs, output: fault(output)))

@@ -54,7 +54,8 @@ class Trainer(SupervisedTrainer):
     Every random draw derives from `seed` and the step, so the step count is the whole random state.
 
     Args:
-        compile: true, false, or `graphs` for CUDA graphs too, where one process makes a step in one pass.
+        compile: true or false. Where one process makes a step in one pass on a GPU, `graphs` adds CUDA graphs, and
+            `replay` uses them without the compiler.
         may_split: on running out of memory, take each batch in more parts. It is for a batch size that was planned.
         may_replay: whether the network and the loss do the same for all samples of a shape, as `Replayer` needs.
         freeze_norms: BatchNorm keeps and uses the statistics that it starts with.
@@ -187,16 +188,19 @@ class Trainer(SupervisedTrainer):
             network = DistributedDataParallel(network, [device.index] if on_cuda else None)
         self._no_sync = getattr(network, "no_sync", nullcontext)
         one_pass = ranks.world_size() == self.accumulation_steps == self.tally.splits == 1
+        compiles = self.compile not in (False, "replay")
         self._uses_graphs = self.compile == "graphs" and on_cuda and one_pass
-        self._forward: Any = compiled(network, "graphs" if self._uses_graphs else bool(self.compile))
+        self._forward: Any = compiled(network, "graphs" if self._uses_graphs else compiles)
         self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self._statistics = StatisticsBackup(self.network)
         loss = self.loss_function
         has_plain_inferer = type(self.inferer) is SimpleInferer
         self._head = loss.head_of(self.network) if isinstance(loss, Loss) and has_plain_inferer else None
-        self._loss = compiled(loss, bool(self.compile) and isinstance(loss, Loss) and loss.compiles)
-        is_own_pass = has_plain_inferer and type(self) is Trainer and not self._is_watched_within_passes
-        if self.may_replay and on_cuda and one_pass and is_own_pass and not self.compile:
+        self._loss = compiled(loss, compiles and isinstance(loss, Loss) and loss.compiles)
+        is_own_pass = (
+            self.may_replay and has_plain_inferer and type(self) is Trainer and not self._is_watched_within_passes
+        )
+        if self.compile == "replay" and on_cuda and one_pass and is_own_pass:
             self.replayer = Replayer(self._backpropagate, self.network, device)
 
     @property

@@ -471,12 +471,12 @@ class TrainingSettings(LabelledSettings, frozen=True):
         common=True,
     )
 
-    compile: Annotated[bool, or_word(AUTO, "graphs")] = setting(
+    compile: Annotated[bool, or_word(AUTO, "graphs", "replay")] = setting(
         AUTO,
         MACHINE,
         "`true` uses torch.compile, and `graphs` CUDA graphs too. The start-up counts towards `max_minutes`, "
         "so `auto` compiles only where [`medvit doctor`](gpu.md#medvit-doctor), or a trial before a long run on a GPU, "
-        "found that it repays",
+        "found that it repays. [`replay`](gpu.md#replaying-a-step) uses CUDA graphs alone",
         machine=True,
     )
     activation_checkpointing: bool = setting(

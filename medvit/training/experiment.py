@@ -106,8 +106,8 @@ class Experiment:
         handlers = look_up(config, "train::handlers") or []
         has_own_handlers = all(str(look_up(handler, "_target_")).startswith("medvit.") for handler in handlers)
         has_own_task = type(self.task).__module__.startswith("medvit.")
-        is_wanted = self.request.settings.compile == AUTO and not self.settings.activation_checkpointing
-        return is_wanted and self.has_own_ops and has_own_loss and has_own_handlers and has_own_task
+        is_own = self.has_own_ops and has_own_loss and has_own_handlers and has_own_task
+        return is_own and not self.settings.activation_checkpointing
 
     @property
     def model_name(self) -> str:

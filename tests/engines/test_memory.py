@@ -52,8 +52,7 @@ def test_cases_on_the_gpu_make_way_and_the_samples_stay_the_same(tiny_data, tmp_
             if fail and run.trainer.tally.steps == 2 and run.trainer.loader.resident:
                 raise torch.OutOfMemoryError
 
-        settings |= {"device": "cuda", "max_epochs": 1, "compile": False}  # a replay calls no hook
-        run, seen = Run(tiny_data["segmentation"], tmp_path / name, **settings), []
+        run, seen = Run(tiny_data["segmentation"], tmp_path / name, device="cuda", max_epochs=1, **settings), []
         run.trainer.network.register_forward_pre_hook(refuse)
         for step in range(1, 5):
             run.at_step(

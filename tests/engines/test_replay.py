@@ -13,6 +13,7 @@ from tests.engines.runs import NO_DISPLAY, Run, assert_identical
 
 pytestmark = pytest.mark.gpu
 
+REPLAY = {"device": "cuda", "compile": "replay"}
 STAGES = [{"size": [8, 8, 8], "batch_size": 3, "until": 0.3}]
 CONTEXT = {"model": "iformer_c16", "model_args": {}, "context": True, "roi_size": 32}
 CONTEXT["patch_stages"] = [{"size": [16, 16, 16], "batch_size": 2, "until": 1}]
@@ -38,7 +39,7 @@ def recordings_in(run):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_replay_gives_the_gradient_of_a_plain_pass(tiny_data, tmp_path, kind):
     data, settings = KINDS[kind]
-    run = Run(tiny_data[data], tmp_path / "run", device="cuda", precision="fp32", **settings)
+    run = Run(tiny_data[data], tmp_path / "run", **REPLAY, precision="fp32", **settings)
     trainer, errors = run.trainer, []
     accumulate = trainer._accumulate_gradient
 
@@ -62,7 +63,7 @@ def test_replays_leave_the_weights_and_statistics_of_plain_steps(tiny_data, tmp_
     if simulation is None:
         pytest.skip("a real GPU's kernels are not deterministic")
     replayed, plain = (
-        Run(tiny_data["segmentation"], tmp_path / str(mode), device="cuda", compile=mode) for mode in ("auto", False)
+        Run(tiny_data["segmentation"], tmp_path / str(mode), device="cuda", compile=mode) for mode in ("replay", False)
     )
     assert recordings_in(replayed) == [0, *[1] * 7]
     assert recordings_in(plain) == [0] * 8
@@ -79,12 +80,12 @@ def test_replays_leave_the_weights_and_statistics_of_plain_steps(tiny_data, tmp_
     ],
 )
 def test_what_a_replay_could_get_wrong_is_not_replayed(tiny_data, tmp_path, settings):
-    run = Run(tiny_data["segmentation"], tmp_path / "run", device="cuda", max_epochs=1, **settings)
+    run = Run(tiny_data["segmentation"], tmp_path / "run", **REPLAY, max_epochs=1, **settings)
     assert recordings_in(run) == [0] * 4
 
 
 def test_a_handler_within_the_pass_is_called_at_every_step(tiny_data, tmp_path):
-    run, calls = Run(tiny_data["segmentation"], tmp_path / "run", device="cuda", max_epochs=1), []
+    run, calls = Run(tiny_data["segmentation"], tmp_path / "run", **REPLAY, max_epochs=1), []
     run.trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, lambda: calls.append(1))
     run.train()
     assert len(calls) == 4
@@ -92,11 +93,11 @@ def test_a_handler_within_the_pass_is_called_at_every_step(tiny_data, tmp_path):
 
 def test_a_batch_that_would_hold_much_memory_is_not_recorded(tiny_data, tmp_path, monkeypatch):
     monkeypatch.setattr(replay, "total_memory", lambda _: 16**3 * replay.BYTES_PER_VOXEL)
-    assert recordings_in(Run(tiny_data["segmentation"], tmp_path / "run", device="cuda", max_epochs=1)) == [0] * 4
+    assert recordings_in(Run(tiny_data["segmentation"], tmp_path / "run", **REPLAY, max_epochs=1)) == [0] * 4
 
 
 def test_running_out_of_memory_while_recording_falls_back_to_plain_steps(tiny_data, tmp_path):
-    run = Run(tiny_data["segmentation"], tmp_path / "run", device="cuda", max_epochs=1)
+    run = Run(tiny_data["segmentation"], tmp_path / "run", **REPLAY, max_epochs=1)
 
     def fail_once(*_):
         if run.trainer.state.iteration == 2:
@@ -110,7 +111,7 @@ def test_running_out_of_memory_while_recording_falls_back_to_plain_steps(tiny_da
 
 
 def test_no_graph_outlives_training(tiny_data, tmp_path):
-    run, graphs = Run(tiny_data["segmentation"], tmp_path / "run", device="cuda", max_epochs=1), []
+    run, graphs = Run(tiny_data["segmentation"], tmp_path / "run", **REPLAY, max_epochs=1), []
     run.at_step(4, lambda: graphs.extend(weakref.ref(each.graph) for each in run.trainer.replayer.recordings.values()))
     run.train()
     assert [graph() for graph in graphs] == [None]

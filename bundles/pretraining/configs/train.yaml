@@ -65,7 +65,7 @@ device: auto  # cpu, cuda, cuda:1 or mps; auto is CUDA where present
 precision: auto  # fp32, bf16 or fp16; auto is the fastest, but a CPU predicts in fp32
 cache_dir: auto  # Where training and evaluation keep checks and prepared cases; auto is medvit/ in the user's cache folder
 bundle_root: .  # MONAI requires it; training does not read it
-compile: auto  # true uses torch.compile, and graphs CUDA graphs too. The start-up counts towards max_minutes, so auto compiles only where medvit doctor, or a trial before a long run on a GPU, found that it repays
+compile: auto  # true uses torch.compile, and graphs CUDA graphs too. The start-up counts towards max_minutes, so auto compiles only where medvit doctor, or a trial before a long run on a GPU, found that it repays. replay uses CUDA graphs alone
 activation_checkpointing: false  # Recompute each block in the backward pass, to save memory
 num_workers: auto  # Loader processes; auto is none on a CPU, and enough to keep a GPU busy
 cache_gb: 50  # Beyond so many GB, the least recently used cases leave cache_dir; null for no limit
