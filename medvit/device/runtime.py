@@ -125,8 +125,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_dead_loader(error: BaseException) -> bool:
     """Whether a loader's worker died. torch raises this from a signal handler, so it can surface in any line."""
-    message = str(root_cause(error))
-    return "DataLoader worker" in message and "Caught" not in message
+    if "DataLoader worker" in str(error):  # its own cause may be the queue or the socket that it left
+        return "Caught" not in str(error)
+    return error.__cause__ is not None and is_dead_loader(error.__cause__)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import errno
 import multiprocessing
 import os
+import queue
 import signal
 import subprocess
 from pathlib import Path
@@ -12,6 +13,7 @@ from medvit.engines.checkpoints import load_newest
 from medvit.engines.divergence import MAX_SKIPS_IN_A_ROW
 from medvit.engines.weights import snapshot
 from medvit.errors import RunError
+from medvit.loading.loader import explain_loader_errors
 from tests.engines.runs import PROGRESS, Run, assert_identical, stock_command
 
 
@@ -101,6 +103,12 @@ def test_a_loader_that_dies_during_a_pass_is_not_blamed_on_it(data, tmp_path, pa
     getattr(run.trainer, part).register_forward_pre_hook(signal_handler)
     with pytest.raises(RunError, match="loader process died"):
         run.finish()
+
+
+@pytest.mark.parametrize("cause", [queue.Empty(), ConnectionRefusedError()])
+def test_a_dead_loader_is_named_whatever_first_showed_it(cause):
+    with pytest.raises(RunError, match="loader process died"), explain_loader_errors():
+        raise RuntimeError("DataLoader worker (pid(s) 1) exited unexpectedly") from cause
 
 
 def raise_cuda_error():
