@@ -277,6 +277,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "age": _age,
     "suite": lambda: _compared("suite", "defaults"),
     "variants": lambda: _compared("suite", "variants"),
+    "budget": lambda: _compared("suite", "budget"),
     "few_labels": lambda: _compared("few_labels"),
     "robustness": _robustness,
     "breakdown": _breakdown,

@@ -2,7 +2,7 @@
 
 Compute is counted as `work`, in multiples of `UNIT_VOXELS` that `REFERENCE_MODEL` could train on. Each size is its
 value at a work of 1 times a power of the work. The powers carry a patch to that of nnU-Net's largest presets in a GPU
-day. Beyond a work of about 30 they are extrapolated.
+day. Beyond 40 minutes of one core they are extrapolated.
 """
 
 from dataclasses import dataclass
