@@ -1,7 +1,6 @@
 """Replaying a training pass as a CUDA graph.
 
-A pass has over a thousand small kernels, and launching them takes the host longer than a GPU takes to run them.
-Recording them costs one pass, where torch.compile takes a minute for each shape.
+A pass is many small kernels, which the host then launches as one. Recording costs one pass, and needs no compiler.
 """
 
 import gc
@@ -15,7 +14,6 @@ from medvit.device.speed import total_memory
 from medvit.engines.step import Samples, StepOutput
 
 # A graph keeps its memory between steps, so a batch is recorded only if the GPU has this much for each voxel.
-# A larger one keeps the GPU busy anyway.
 BYTES_PER_VOXEL = 12_000
 
 

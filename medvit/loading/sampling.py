@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from medvit.loading.cache import Cache
 from medvit.loading.field_of_view import FieldOfView
 from medvit.planning.plan import Plan
+from medvit.standalone.grids import even_padding
 
 MARGIN = 0.125  # of the patch on each side, so that a rotated patch still shows real voxels
 CONTEXT_MARGIN = 0.25  # the same for a sample with a context, which may be turned much further
@@ -206,7 +207,7 @@ class VolumeStream(_Stream):
         shape = np.array(image.shape[1:])
         view = FieldOfView.around(rng.beta(2, 2, 3) * shape, shape.tolist(), (1, 1, 1), rng)
         part = image[:, *map(slice, view.low, view.high)]
-        margins = (shape - part.shape[1:]) // 2
+        margins = np.array([before for before, _ in even_padding(part.shape[1:], image.shape[1:])])
         return cut_patch(part, -margins, shape, image.dtype, self._lowest(name))
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:

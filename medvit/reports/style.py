@@ -13,30 +13,9 @@ from matplotlib.figure import Figure
 # Okabe and Ito's colours first: readers with any colour vision can tell them apart.
 PALETTE = ["#e69f00", "#0072b2", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#f0e442"]
 # Each of these is as far from all before it as a colour can be that shows on a grey scan.
-PALETTE += [
-    "#7700bb",
-    "#555500",
-    "#991133",
-    "#00ee44",
-    "#88eedd",
-    "#ffaa99",
-    "#889922",
-    "#9988ff",
-    "#ff2244",
-    "#774422",
-]
-PALETTE += [
-    "#226644",
-    "#dd00ff",
-    "#eebbff",
-    "#997733",
-    "#885588",
-    "#dd0077",
-    "#1144aa",
-    "#008800",
-    "#aacc88",
-    "#ffcc99",
-]
+PALETTE += ["#7700bb", "#555500", "#991133", "#00ee44", "#88eedd", "#ffaa99", "#889922"]
+PALETTE += ["#9988ff", "#ff2244", "#774422", "#226644", "#dd00ff", "#eebbff", "#997733"]
+PALETTE += ["#885588", "#dd0077", "#1144aa", "#008800", "#aacc88", "#ffcc99"]
 INK = "#1f2933"
 FAINT = "#9aa5b1"
 DPI = 130
