@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from medvit.networks.factory import backbone_type
+from medvit.networks.presets import Preset
 from medvit.runs.folder import RunFolder
 from medvit.settings.stages import Settings
 
@@ -39,3 +41,7 @@ class Request(Generic[StageSettings]):
     def uses_preset(self) -> bool:
         """Whether `model` names the network, and not a `network_def` of the user's own."""
         return "medvit.components.create_model" in str(self.config["network_def"])
+
+    def has_own_ops(self, preset: Preset) -> bool:
+        """Whether the network is this preset's, and consists of medvit's own layers."""
+        return self.uses_preset and backbone_type(preset).own_ops

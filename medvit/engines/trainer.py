@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 from ignite.engine import Events
@@ -15,18 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from medvit.console import warn
 from medvit.device import ranks
-from medvit.device.runtime import (
-    autocast,
-    blaming,
-    compiled,
-    explain_out_of_memory,
-    is_out_of_memory,
-    keep_freed_memory,
-    seed_all,
-)
-from medvit.engines.context_step import patch_logits, total_loss, with_context
+from medvit.device.runtime import explain_out_of_memory, is_out_of_memory, keep_freed_memory, seed_all
+from medvit.engines.context_step import with_context
 from medvit.engines.divergence import LossMonitor
 from medvit.engines.events import BETWEEN_STEPS, TrainingEvents, silence_exception_log
+from medvit.engines.forward import ForwardPass
 from medvit.engines.norms import StatisticsBackup, enter_training_mode, freeze_batch_norms
 from medvit.engines.replay import Replayer
 from medvit.engines.step import PARTIAL_LABELS, Loss, Samples, StepOutput
@@ -34,7 +28,6 @@ from medvit.engines.tally import Tally
 from medvit.engines.weights import WeightKeeper
 from medvit.errors import MedvitError
 from medvit.loading.loader import StepLoader, explain_loader_errors
-from medvit.networks.context import ContextNetwork
 from medvit.optimization.schedule import Schedule
 from medvit.transfer import to_device
 from medvit.transforms.augment import Augment
@@ -188,18 +181,21 @@ class Trainer(SupervisedTrainer):
             network = DistributedDataParallel(network, [device.index] if on_cuda else None)
         self._no_sync = getattr(network, "no_sync", nullcontext)
         one_pass = ranks.world_size() == self.accumulation_steps == self.tally.splits == 1
-        compiles = self.compile not in (False, "replay")
         self._uses_graphs = self.compile == "graphs" and on_cuda and one_pass
-        self._forward: Any = compiled(network, "graphs" if self._uses_graphs else compiles)
+        self._forward = ForwardPass(
+            self.network,
+            self.loss_function,
+            self.inferer,
+            self.precision,
+            wrapped=network,
+            compile="graphs" if self._uses_graphs else self.compile not in (False, "replay"),
+            needs_logits=self._needs_logits,
+            before_loss=partial(self.fire_event, IterationEvents.FORWARD_COMPLETED),
+        )
         self._parameters = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         self._statistics = StatisticsBackup(self.network)
-        loss = self.loss_function
-        has_plain_inferer = type(self.inferer) is SimpleInferer
-        self._head = loss.head_of(self.network) if isinstance(loss, Loss) and has_plain_inferer else None
-        self._loss = compiled(loss, compiles and isinstance(loss, Loss) and loss.compiles)
-        is_own_pass = (
-            self.may_replay and has_plain_inferer and type(self) is Trainer and not self._is_watched_within_passes
-        )
+        is_stock = type(self.inferer) is SimpleInferer and type(self) is Trainer
+        is_own_pass = self.may_replay and is_stock and not self._is_watched_within_passes
         if self.compile == "replay" and on_cuda and one_pass and is_own_pass:
             self.replayer = Replayer(self._backpropagate, self.network, device)
 
@@ -300,10 +296,7 @@ class Trainer(SupervisedTrainer):
         """Put the loss in `output`, and add its gradient. `share` is that of these samples in the step."""
         if samples.unknown is not None and isinstance(self.loss_function, Loss):
             self.loss_function.leave_out(samples.unknown)
-        if samples.context:
-            self._forward_with_context(output, samples)
-        else:
-            self._forward_to_loss(output, samples.image, samples.label)
+        self._forward(output, samples)
         self.fire_event(IterationEvents.LOSS_COMPLETED)
         # The weight is NaN where the loss is not finite, so the gradient tells every rank.
         weight = output["loss"].detach() * 0 + share
@@ -329,57 +322,9 @@ class Trainer(SupervisedTrainer):
         warn(f"Out of memory with {samples} samples at once. The batch is accumulated in parts of {half}.")
         return True
 
-    def _forward_to_loss(self, output: StepOutput, image: Tensor, label: Tensor) -> None:
-        head = self._head
-        with blaming("The network", self._network_settings, image):
-            result = self._apply(self._forward, image)
-        output.clear()
-        output.update(image=image, label=label)
-        output.logits = lambda: result.float() if head is None else head(result.float().movedim(1, -1)).movedim(-1, 1)
-        if head is None or self._needs_logits:
-            with blaming("The network", "that network_def returns one tensor", image):
-                output["pred"] = output.logits()
-        self.fire_event(IterationEvents.FORWARD_COMPLETED)
-        arguments = (output["pred"], label) if "pred" in output else (result, label, head)
-        with blaming("The loss", "loss, and that network_def returns one tensor with a channel for each class", label):
-            output["loss"] = self._loss(*arguments).mean()
-
-    def _forward_with_context(self, output: StepOutput, samples: Samples) -> None:
-        network = cast(ContextNetwork, self.network)
-        image = samples.image
-        label = samples.label
-        with blaming("The network", self._network_settings, image), autocast(self.state.device, self.precision):
-            maps = self._forward(image, context=samples.context)
-        output.clear()
-        output.update(image=image, label=label)
-        output.logits = lambda: patch_logits(network, maps, image.shape[2:])
-        # A loss of the user's own may count on every voxel and its neighbours.
-        if self._needs_logits or not getattr(self.loss_function, "takes_any_voxels", False):
-            output["pred"] = output.logits()
-        self.fire_event(IterationEvents.FORWARD_COMPLETED)
-        with blaming("The loss", "loss", label):
-            output["loss"] = total_loss(self._loss, network, maps, samples, output.get("pred"))
-
-    @property
-    def _network_settings(self) -> str:
-        return "network_def, model_args, roi_size, precision" + (" and compile" if self.compile else "")
-
-    def _apply(self, network: Callable, image: Tensor) -> Tensor:
-        """The network's logits, or its features where the loss applies the head itself."""
-        with autocast(self.state.device, self.precision):
-            return self.inferer(image, network) if self._head is None else network(image, head=False)
-
     def _plain_loss(self, samples: Samples) -> Tensor:
         """The loss without compiled code, DDP or events."""
-        if context := samples.context:
-            network = cast(ContextNetwork, self.network)
-            with autocast(self.state.device, self.precision):
-                maps = network(samples.image, context=context)
-            logits = patch_logits(network, maps, samples.image.shape[2:])
-            return total_loss(self.loss_function, network, maps, samples, logits)
-        result = self._apply(self.network, samples.image).float()
-        arguments = (result, samples.label) if self._head is None else (result, samples.label, self._head)
-        return self.loss_function(*arguments).mean()
+        return ForwardPass(self.network, self.loss_function, self.inferer, self.precision)(StepOutput(), samples)
 
     def _update_weights(self, loss: Tensor) -> None:
         """Take the optimiser's step unless the gradient is not finite. Ranks share the gradient, so they agree."""

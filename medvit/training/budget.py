@@ -288,7 +288,7 @@ class Fitter:
         return bool(self.asked.model_args or self.asked.pretrained)
 
     def _has_own_ops(self, model: str) -> bool:
-        return self.request.uses_preset and backbone_type(self._preset(model)).own_ops
+        return self.request.has_own_ops(self._preset(model))
 
     def _preset(self, model: str) -> Preset:
         return find_preset(model, self.task.head)

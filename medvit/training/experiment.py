@@ -18,7 +18,7 @@ from medvit.device.signals import stopping_at_once
 from medvit.errors import MedvitError, raise_problems
 from medvit.io.configs import differences, literal, look_up, with_dependencies
 from medvit.loading.cache import Cache
-from medvit.networks.factory import backbone_type, find_preset
+from medvit.networks.factory import find_preset
 from medvit.networks.matching import Match
 from medvit.networks.ops import DEPTHWISE_ROUTE
 from medvit.parallel import count_cores
@@ -94,8 +94,7 @@ class Experiment:
 
     @property
     def has_own_ops(self) -> bool:
-        """Whether the network consists of medvit's own layers."""
-        return self.request.uses_preset and backbone_type(find_preset(self.settings.model, self.task.head)).own_ops
+        return self.request.has_own_ops(find_preset(self.settings.model, self.task.head))
 
     @property
     def may_replay(self) -> bool:

@@ -78,7 +78,7 @@ def see_agreement(run):
         reductions.append(trainer.state.iteration)
         return allreduce_hook(state, bucket)
 
-    trainer.add_event_handler(Events.STARTED, lambda: trainer._forward.register_comm_hook(None, count))
+    trainer.add_event_handler(Events.STARTED, lambda: trainer._forward.run_network.register_comm_hook(None, count))
     if ranks.rank() == 1:
         run.poison({2}).at_step(5, lambda: setattr(trainer, "_step_started", trainer._step_started - 6000))
     weights = run.train()
