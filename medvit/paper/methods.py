@@ -128,6 +128,9 @@ def _normalization(channel: Channel) -> str:
         return f"clipped to the range from {channel.clip[0]:g} to {channel.clip[1]:g} and {scaling}"
     if channel.normalization == "body":
         return f"divided by the trimmed mean of each scan's tissue and {scaling}"
+    if channel.normalization == "uptake":
+        level = "each scan's activity-weighted geometric mean"
+        return f"divided by {level}, transformed to asinh(x / 3) / asinh(1 / 3), and {scaling}"
     if channel.normalization == "quantile":
         return f"mapped to their quantiles within each scan's tissue and {scaling}"
     if channel.normalization == "suv":

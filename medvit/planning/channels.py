@@ -18,6 +18,7 @@ from medvit.volumes.survey import QUANTILES, CaseStats
 
 TISSUE_HU = 8000  # no CT's 99.5th percentile lies above this
 PADDING_HU = -4100  # nor its 0.5th below this
+PURE_AIR_HU = -1000.0
 BONE_HU = 600
 MIN_SOFT_SHARE = 0.2  # of the labelled voxels
 HOT_SPOT = 6  # times the tissue's level, which an MRI's 99.5th percentile does not reach
@@ -60,9 +61,10 @@ def plan_channels(
 
 
 def _usual_normalization(name: str, cases: Sequence[CaseStats], channel: int) -> str:
-    """`ct` or `zscore` for a channel whose name or values are those of CT or PET, and otherwise `body`.
+    """`ct` or `uptake` for a channel whose name or values are those of CT or PET, and otherwise `body`.
 
-    A tumour's uptake differs tenfold between patients. A scan's deviation follows it, and its tissue's level does not.
+    A tumour's uptake differs tenfold between patients. The level of a scan's activity follows it, and that of its
+    tissue does not.
     """
     if name.upper() in ("CT", "CTA", "CBCT"):
         return "ct"
@@ -71,7 +73,7 @@ def _usual_normalization(name: str, cases: Sequence[CaseStats], channel: int) ->
     low, _, high = np.median([case.ranges[channel] for case in cases], axis=0)
     if PADDING_HU < low < AIR_HU and high < TISSUE_HU:
         return "ct"
-    return "zscore" if "pet" in name_words(name) or _shows_uptake(cases, channel) else "body"
+    return "uptake" if "pet" in name_words(name) or _shows_uptake(cases, channel) else "body"
 
 
 def _shows_uptake(cases: Sequence[CaseStats], channel: int) -> bool:
@@ -96,6 +98,8 @@ def _scaling(kind: str, cases: Sequence[CaseStats], channel: int, ignore_label: 
         return _ct_scaling(np.concatenate(foreground), (lows.min(), highs.max()), has_masks)
     if kind == "quantile":
         return {"mean": 0.5, "std": 0.25}
+    if kind == "uptake":
+        return {"mean": 0.4, "std": 0.5}
     if kind == "suv":
         # From the background and the labelled tissue alike, so that both ends of the scale count.
         values = np.log1p(np.concatenate([np.repeat(medians, QUANTILES), *foreground]).clip(0))
@@ -135,7 +139,7 @@ def _ct_scaling(values: np.ndarray, whole_range: tuple[float, float], has_masks:
         # Scaled by the bone's spread, the organs would differ by less than augmentation's noise.
         compress_bone(values)
         return {
-            "clip": clip.tolist(),
+            "clip": [min(clip[0], PURE_AIR_HU), clip[1]],  # The curve has room for air, so augmentation can blur it.
             "compresses_bone": True,
             "mean": round(values.mean(), 2),
             "std": round(values.std(), 2),

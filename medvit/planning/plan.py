@@ -20,16 +20,16 @@ NEEDS_LABEL_VALUES = "label_values needs a different value for each of classes, 
 Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Spacing = tuple[Millimetres, Millimetres, Millimetres]
 Size = tuple[PositiveInt, PositiveInt, PositiveInt]
-Normalization = Literal["body", "quantile", "ct", "suv", "fixed", "zscore", "none"]
+Normalization = Literal["body", "uptake", "quantile", "ct", "suv", "fixed", "zscore", "none"]
 
 
 class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """One input channel.
 
     Attributes:
-        normalization: `body` scales each volume by the level of its tissue, `quantile` evens out its histogram, `ct`
-            and `fixed` clip it to `clip`, and `suv` takes log(1 + SUV). These then use `mean` and `std`. `zscore` uses
-            each volume's own.
+        normalization: `body` scales each volume by the level of its tissue, `uptake` by that of its activity,
+            `quantile` evens out its histogram, `ct` and `fixed` clip it to `clip`, and `suv` takes log(1 + SUV). These
+            then use `mean` and `std`. `zscore` uses each volume's own.
         compresses_bone: whether the clipped values become asinh((HU - 40) / 100), to which `mean` and `std` refer.
         modality, is_suv: what all training scans' DICOM headers said of it, such as `MR`, or PET in SUV.
         seen_low, seen_high: the span, over the training scans, of their 0.5th and of their 99.5th percentile.
@@ -49,7 +49,7 @@ class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @property
     def keeps_units(self) -> bool:
         """Whether a value means the same to the network in every scan."""
-        return self.normalization not in ("body", "quantile", "zscore")
+        return self.normalization not in ("body", "uptake", "quantile", "zscore")
 
 
 class Target(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):

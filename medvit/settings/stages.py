@@ -118,8 +118,8 @@ def _augmentation(value: Any) -> str | float:
 
 _Names = Annotated[list[str], BeforeValidator(as_names)]
 _Normalization = Annotated[
-    Literal["body", "quantile", "ct", "suv", "fixed", "zscore", "none"],
-    one_of("body", "quantile", "ct", "suv", "fixed", "zscore", "none"),
+    Literal["body", "uptake", "quantile", "ct", "suv", "fixed", "zscore", "none"],
+    one_of("body", "uptake", "quantile", "ct", "suv", "fixed", "zscore", "none"),
 ]
 _Normalizations = Annotated[list[_Normalization], BeforeValidator(lambda value: as_list(value) or ["none"])]
 _Missing = Annotated[str, one_of(AUTO, "unlabelled", "absent", aliases={"unlabeled": "unlabelled"})]
@@ -363,7 +363,7 @@ class TrainingSettings(LabelledSettings, frozen=True):
         common=True,
     )
     normalization: Annotated[_Normalizations, OR_AUTO] = setting(
-        AUTO, PLAN, "`body`, `quantile`, `ct`, `suv`, `fixed`, `zscore` or `none`, or one for each channel"
+        AUTO, PLAN, "`body`, `uptake`, `quantile`, `ct`, `suv`, `fixed`, `zscore` or `none`, or one for each channel"
     )
     mirror_axes: Annotated[list[Literal[0, 1, 2]], LIST, OR_AUTO] = setting(
         AUTO, PLAN, "The RAS axes that may be flipped; `auto` allows none that could make labels wrong"

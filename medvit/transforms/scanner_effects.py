@@ -58,7 +58,7 @@ def draw_effects(
         if not is_thick.any() and happens(strength.slices_chance):
             thickness[rng.integers(3)] += rng.uniform(0, strength.slices)
         if sigmas.any() or thickness.max() > 1:
-            blur = Blur(sigmas, thickness)
+            blur = Blur(sigmas, thickness, (channel.mean, channel.std) if channel.compresses_bone else None)
         effects[i] = ScannerEffects(maps, bias, blur)
     return replace(variation, jitters=jitters, effects=effects)
 
@@ -66,7 +66,7 @@ def draw_effects(
 def _may_have_bias(channel: Channel) -> bool:
     """Whether a channel may be MRI, rather than CT or PET, which have no coils."""
     is_ct = channel.modality == "CT" or channel.normalization == "ct" or channel.seen_low[1] < AIR_HU
-    return not (is_ct or channel.modality == "PET" or channel.normalization == "suv")
+    return not (is_ct or channel.modality == "PET" or channel.normalization in ("suv", "uptake"))
 
 
 def _draw_bias(most: float, channel: Channel, plan: Plan, rng: np.random.Generator) -> BiasField:
@@ -158,7 +158,19 @@ def _shade(volumes: Tensor, fields: Sequence[BiasField], coarseness: Sequence[fl
 
 
 def _blur(volumes: Tensor, blurs: Sequence[Blur], coarseness: Sequence[float]) -> Tensor:
-    """Blur each of (count, x, y, z) by one matrix for each axis, which on a CPU is far quicker than a convolution."""
+    """Blur each of (count, x, y, z)."""
+    if not any(blur.compression for blur in blurs):
+        return _smooth(volumes, blurs, coarseness)
+    # A scanner blurs Hounsfield units, in which bone and air reach much further into soft tissue.
+    rows = [(True, *blur.compression) if blur.compression else (False, 0, 1) for blur in blurs]
+    is_compressed, mean, std = upload(rows, volumes.device).T[..., None, None, None]
+    linear = torch.where(is_compressed > 0, torch.addcmul(mean, volumes, std).sinh_(), volumes)
+    blurred = _smooth(linear, blurs, coarseness)
+    return torch.where(is_compressed > 0, (blurred.asinh() - mean) / std, blurred)
+
+
+def _smooth(volumes: Tensor, blurs: Sequence[Blur], coarseness: Sequence[float]) -> Tensor:
+    """Apply one matrix for each axis, which on a CPU is far quicker than a convolution."""
     for axis, length in enumerate(volumes.shape[1:]):
         scale = coarseness[axis]
         matrices = [_blur_matrix(length, blur.sigmas[axis] / scale, blur.thickness[axis] / scale) for blur in blurs]

@@ -122,10 +122,15 @@ class BiasField(NamedTuple):
 
 
 class Blur(NamedTuple):
-    """For each axis, a Gaussian's deviation and the thickness of the slices, in voxels of the plan."""
+    """For each axis, a Gaussian's deviation and the thickness of the slices, in voxels of the plan.
+
+    Attributes:
+        compression: the `mean` and `std` of a channel that `compresses_bone`.
+    """
 
     sigmas: np.ndarray
     thickness: np.ndarray
+    compression: tuple[float, float] | None = None
 
 
 class ScannerEffects(NamedTuple):

@@ -23,18 +23,40 @@ def find_body(image: np.ndarray, spacing: Sequence[float], ranges: Sequence[Sequ
         ranges: each channel's 0.5th percentile, median and 99.5th percentile.
     """
     shape = image.shape[1:]
-    block = [min(max(round(BLOCK_MM / mm), 1), size) for mm, size in zip(spacing, shape, strict=True)]
-    tissue = []
-    for channel, (low, _, high) in zip(image, ranges, strict=True):
-        threshold = BODY_HU if low < AIR_HU else low + TISSUE_SHARE * (high - low)
-        tissue.append(block_means(channel, block) > threshold)
-    box = bounding_box(np.any(tissue, axis=0))
+    block = _block(shape, spacing)
+    box = bounding_box(_tissue_blocks(image, block, ranges))
     if box[0].stop == 0:
         return tuple(slice(0, size) for size in shape)
     return tuple(
         slice(max(span.start - MARGIN_BLOCKS, 0) * step, min((span.stop + MARGIN_BLOCKS) * step, size))
         for span, step, size in zip(box, block, shape, strict=True)
     )
+
+
+def _block(shape: Sequence[int], spacing: Sequence[float]) -> list[int]:
+    return [min(max(round(BLOCK_MM / mm), 1), size) for mm, size in zip(spacing, shape, strict=True)]
+
+
+def _tissue_blocks(image: np.ndarray, block: Sequence[int], ranges: Sequence[Sequence[float]]) -> np.ndarray:
+    """For each block of voxels, whether it is denser than air in any channel."""
+    tissue = []
+    for channel, (low, _, high) in zip(image, ranges, strict=True):
+        threshold = BODY_HU if low < AIR_HU else low + TISSUE_SHARE * (high - low)
+        tissue.append(block_means(channel, block) > threshold)
+    return np.any(tissue, axis=0)
+
+
+def tight_body(image: np.ndarray, spacing: Sequence[float], ranges: Sequence[Sequence[float]]) -> VoxelBox:
+    """The box of `find_body` without its margin, to the voxel."""
+    outer = find_body(image, spacing, ranges)
+    body = image[:, *outer]
+    inner: VoxelBox = ()
+    for axis, length in enumerate(body.shape[1:]):
+        block = _block(body.shape[1:], spacing)
+        block[axis] = 1
+        span = bounding_box(_tissue_blocks(body, block, ranges))[axis]
+        inner += (span if span.stop else slice(0, length),)
+    return nested_box(outer, inner)
 
 
 def kept_box(
@@ -56,7 +78,8 @@ def trim_air(
     held = np.ceil(np.divide(extent, spacing) - 1e-3).astype(int)
     if (shape <= held).all():
         return None
-    starts, stops = np.array([(span.start, span.stop) for span in find_body(image, spacing, ranges)]).T
+    # A margin could make a body that just fits too large. It would be shrunk, and its size may be what counts.
+    starts, stops = np.array([(span.start, span.stop) for span in tight_body(image, spacing, ranges)]).T
     lengths = np.minimum(np.maximum(stops - starts, held), shape)
     starts = np.clip((starts + stops - lengths) // 2, 0, shape - lengths)
     return tuple(map(slice, starts.tolist(), (starts + lengths).tolist()))

@@ -17,6 +17,8 @@ REACH_BELOW = 0.5
 REACH_ABOVE = 2.0
 END_SHARE = 0.05  # of a scan's range at either end, where air may lie
 RANKS = np.linspace(0.1, 0.9, 9)  # what evenly spaced quantiles of all between those ends become
+# In multiples of a PET scan's level: up to where its curve is about linear, and past what a lone voxel is no anatomy.
+LINEAR_LEVELS, SPIKE_LEVELS = 3.0, 20.0
 SOFT_TISSUE_HU, SOFT_TISSUE_REACH_HU = 40, 100
 FACES = np.concatenate([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
 
@@ -98,6 +100,24 @@ def _remove_spikes(channel: np.ndarray, extreme: np.ndarray, low: float, high: f
     channel[tuple(places[alone].T)] = np.median(neighbours[alone], axis=1)
 
 
+def uptake_level(channel: np.ndarray) -> float:
+    """The geometric mean of a PET scan's uptake, in which each voxel counts by its activity, and so air not at all."""
+    values = np.ascontiguousarray(subsample(channel), np.float32)
+    uptake = np.minimum(values, ndimage.uniform_filter(values, 3))  # dims a lone spike
+    uptake = uptake[uptake > 0].astype(np.float64)
+    return math.exp(np.average(np.log(uptake), weights=uptake)) if len(uptake) else 1.0
+
+
+def scale_by_uptake(channel: np.ndarray) -> None:
+    """In place, bring no uptake to 0 and its level to 1, on a curve that flattens what is far hotter."""
+    level = uptake_level(channel)
+    np.maximum(channel, 0, out=channel)
+    _remove_spikes(channel, channel > SPIKE_LEVELS * level, 0, SPIKE_LEVELS / 2 * level)
+    channel /= np.float32(LINEAR_LEVELS * level)
+    np.arcsinh(channel, out=channel)
+    channel /= np.float32(math.asinh(1 / LINEAR_LEVELS))
+
+
 def scale_by_quantiles(channel: np.ndarray) -> None:
     """In place, spread the tissue's values evenly from 0 to 1, whatever the modality or its contrast.
 
@@ -130,6 +150,8 @@ def normalize(voxels: np.ndarray, channel: Mapping[str, Any]) -> None:
         return
     if kind == "body":
         scale_by_body(voxels, body_levels(voxels))
+    elif kind == "uptake":
+        scale_by_uptake(voxels)
     elif kind == "quantile":
         scale_by_quantiles(voxels)
     elif kind == "suv":

@@ -17,6 +17,7 @@ from medvit.transforms.variation import (
     scaled_strength,
     strength_of,
 )
+from medvit.volumes.intensity import normalize
 from tests.plans import plan_with
 
 PLAIN = Variation([], ([], []), None, [IntensityJitter()])
@@ -109,3 +110,21 @@ def test_a_sample_is_the_same_in_any_batch_and_on_any_device(level, device):
     together, _ = augment(images.to(device), masks.to(device), range(8))
     alone = torch.cat([augment(images[[i]], masks[[i]], [i])[0] for i in range(8)])
     assert (together.cpu() - alone).abs().mean((2, 3, 4)).max() < 1e-3
+
+
+def test_compressed_bone_is_blurred_in_hounsfield_units():
+    channel = {**CT, "clip": (-1000, 1600), "compresses_bone": True, "mean": 0.7, "std": 1.4}
+    plan = plan_with(channels=[channel, CT | {"name": "b"}])
+    hounsfield = np.random.default_rng(0).choice([-1000, -90, 50, 1200], (14, 14, 14)).astype(np.float32)
+    expected = ndimage.gaussian_filter(hounsfield, 1)
+    plain = hounsfield.copy()
+    normalize(hounsfield, channel)
+    normalize(expected, channel)
+    variation = replace(PLAIN, jitters=[IntensityJitter()] * 2)
+    variation = draw_effects(variation, ALWAYS, plan, (), np.random.default_rng(0))
+    blurs = [effect.blur._replace(sigmas=np.ones(3), thickness=np.ones(3)) for effect in variation.effects]
+    variation = replace(PLAIN, effects=[ScannerEffects(blur=blur) for blur in blurs])
+    blurred = vary_intensities(torch.tensor(np.stack([hounsfield, plain]))[None], [variation])[0].numpy()
+    inner = (slice(4, -4),) * 3
+    np.testing.assert_allclose(blurred[0][inner], expected[inner], atol=1e-4)
+    np.testing.assert_allclose(blurred[1][inner], ndimage.gaussian_filter(plain, 1)[inner], atol=1e-2)

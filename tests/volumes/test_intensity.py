@@ -69,6 +69,13 @@ def test_trimming_keeps_the_body_and_fills_the_grid(margins):
     assert (box_shape(box) if box else kept.shape) == tuple(np.minimum(scan.shape[1:], 36))
 
 
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=3, max_size=3), st.sampled_from([1, 2, 3]))
+def test_a_body_that_just_fits_is_trimmed_to_the_grid_and_so_is_not_shrunk(margins, mm):
+    scan = np.pad(np.full((30, 31, 32), 500, np.float32), margins)[None]
+    box = trim_air(scan, (mm,) * 3, [intensity_range(scan[0])], np.multiply((30, 31, 32), mm))
+    np.testing.assert_array_equal(scan[0][box], np.full((30, 31, 32), 500))
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=3, max_size=3), st.sampled_from([0, -1024]))
 def test_padding_is_cut_off_exactly(margins, value):
     scan = np.stack([head(0), head(1)])
@@ -76,6 +83,37 @@ def test_padding_is_cut_off_exactly(margins, value):
     box = trim_border(padded)
     np.testing.assert_array_equal(padded[:, *box] if box else padded, scan)
     assert trim_border(np.full_like(padded, value)) is None
+
+
+def pet(seed):
+    rng = np.random.default_rng(seed)
+    radius = np.linalg.norm(np.indices((32, 32, 32)) - 15.5, axis=0)
+    return np.select([radius < 5, radius < 15], [6, 0.5], 0) * rng.gamma(50, 1 / 50, radius.shape)
+
+
+def by_uptake(voxels):
+    voxels = voxels.astype(np.float32)
+    normalize(voxels, {"normalization": "uptake"})
+    return voxels
+
+
+@given(st.integers(0, 99), st.integers(1, 20), st.sampled_from([1e-2, 1, 3e4]))
+def test_neither_air_nor_units_nor_a_few_spikes_change_a_pet_scan(seed, margin, scale):
+    scan = pet(seed)
+    changed = np.pad(scan, (0, margin))
+    changed[4:30:8, 16, 5] = 400
+    np.testing.assert_allclose(by_uptake(changed * scale)[:32, :32, :32][MIDDLE], by_uptake(scan)[MIDDLE], rtol=0.03)
+    assert by_uptake(changed).max() < 1.03 * by_uptake(scan).max()
+
+
+def test_uptake_is_weighted_by_its_activity():
+    scan = np.zeros((400, 3, 3))
+    scan[:300] = 1
+    scan[300:] = 9  # three quarters of the activity
+    level = 9**0.75
+    expected = np.arcsinh(np.array([1, 9]) / level / 3) / np.arcsinh(1 / 3)
+    np.testing.assert_allclose(by_uptake(scan)[[0, -1], 1, 1], expected, rtol=0.01)
+    assert not by_uptake(np.full((4, 5, 1), -3)).any()
 
 
 def by_quantiles(voxels):
