@@ -24,6 +24,7 @@ MAX_OPEN_FILES = 128  # each memory map holds one, and a process on a Mac has 25
 MAX_OPEN_BESIDE_GPU = 600  # where no loader process hides the opening; such machines allow 1,024
 MAX_OPEN_BYTES = 2**24  # of one file; Windows reserves memory for the whole of a map
 MAX_CROP_MM = 100  # a longer scan shows a part of the body
+MAX_MOVE = 0.08  # of a whole scan's length, either way
 AIR_TRIES = 3  # few, so that the network still meets some air
 AIR_MARGIN = 0.05  # above a scan's lowest value, after normalisation
 
@@ -162,6 +163,7 @@ class VolumeStream(_Stream):
             drawn from Beta(2, 2) along each axis, since the middle of a scan holds more than its corners.
         narrowed: without a window, the share of the samples whose scan ends sooner, at a random box. Crops are
             left whole, as they are cut around the finding, and would mostly lose it.
+        moved: likewise, the share of the others that lie elsewhere in the grid, as a scan does once its air is trimmed.
     """
 
     cuts_on_device = True
@@ -176,6 +178,7 @@ class VolumeStream(_Stream):
         transform: Any = None,
         window: Sequence[int] | None = None,
         narrowed: float = 0.0,
+        moved: float = 0.0,
     ) -> None:
         data = [name for name in data if not np.isnan(cache.cases[name].targets or 0).all()]
         super().__init__(data, cache, plan, seed, transform)
@@ -184,12 +187,15 @@ class VolumeStream(_Stream):
         self.window = window
         is_crop = plan.mask_column or np.multiply(plan.roi_size, plan.spacing).max() < MAX_CROP_MM
         self.narrowed = 0.0 if is_crop else narrowed
+        self.moved = 0.0 if is_crop else moved
 
     def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
         if self.window:
             image = self._window_of(name, rng, roi)
         elif self.narrowed and rng.random() < self.narrowed:
             image = self._narrowed_view_of(name, rng)
+        elif self.moved and rng.random() < self.moved:
+            image = self._moved_view_of(name, rng)
         else:
             return self._whole(name)
         return {"case": name, "image": image, "label": self._label(name)}
@@ -209,6 +215,12 @@ class VolumeStream(_Stream):
         part = image[:, *map(slice, view.low, view.high)]
         margins = np.array([before for before, _ in even_padding(part.shape[1:], image.shape[1:])])
         return cut_patch(part, -margins, shape, image.dtype, self._lowest(name))
+
+    def _moved_view_of(self, name: str, rng: np.random.Generator) -> Tensor:
+        image = self._volume(name, "image")
+        shape = np.array(image.shape[1:])
+        start = (rng.uniform(-MAX_MOVE, MAX_MOVE, 3) * shape).round().astype(int)
+        return cut_patch(image, start, shape, image.dtype, self._lowest(name))
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:
         if not self.groups:

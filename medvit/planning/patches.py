@@ -12,12 +12,19 @@ from medvit.errors import MedvitError
 from medvit.networks.grids import halvings
 from medvit.planning.context import context_window, median_shape
 from medvit.planning.mirroring import mirror_pairs, safe_mirror_axes
-from medvit.planning.planner import ROI_LENGTH, PlanOverrides, kept_extent, size_steps, typical_spacing
+from medvit.planning.planner import (
+    MIN_VOXELS_ACROSS,
+    ROI_LENGTH,
+    PlanOverrides,
+    kept_extent,
+    size_steps,
+    typical_spacing,
+)
+from medvit.volumes.organs import anatomical_values
 from medvit.volumes.survey import CaseStats
 
 MAX_BODY_SHARE = 0.8  # of a scan; cropping to a larger body gains too little
 MAX_BORDERED_SHARE = 0.25  # of the training scans; with more, the network learns what padding is
-MIN_VOXELS_ACROSS = 4  # the thinnest structure, where the budget coarsens the spacing
 
 
 def plan_masks(
@@ -37,12 +44,14 @@ def plan_masks(
         raise MedvitError(f"Every training mask in {manifest.source} is empty. There is nothing to learn.")
     values, classes = _mask_classes(manifest, stats)
     if crop is None:
-        crop = crop_pays(cases)
+        # A crop is padded with air, as a context is. A network that has had neither goes wrong in a wider view.
+        crop = crop_pays(cases) if overrides.context_voxels else _labels_are_in_the_body(cases)
     trim_border = not crop and sum(case.has_border for case in cases) <= MAX_BORDERED_SHARE * len(cases)
     spacing = typical_spacing(cases, overrides)
+    names = dict(zip(values[1:], classes[1:], strict=True))
     if overrides.spacing is None:
-        spacing = _affordable_spacing(spacing, cases, crop, overrides)
-    pairs = [] if manifest.regions else mirror_pairs(cases, dict(zip(values[1:], classes[1:], strict=True)))
+        spacing = _affordable_spacing(spacing, cases, crop, overrides, anatomical_values(cases, names, True))
+    pairs = [] if manifest.regions else mirror_pairs(cases, names)
     axes = overrides.mirror_axes
     if axes is None:
         axes = [0] if pairs else safe_mirror_axes(cases, [*classes, *manifest.regions], [None])
@@ -79,17 +88,22 @@ def _mask_classes(manifest: Manifest, stats: Mapping[str, CaseStats]) -> tuple[l
 def crop_pays(cases: Sequence[CaseStats]) -> bool:
     """Whether cropping to the body saves enough, and loses no training label that is drawn in the air around it."""
     share = np.mean([math.prod(case.body or case.shape) / math.prod(case.shape) for case in cases])
-    return bool(share < MAX_BODY_SHARE) and not any(case.outside_body for case in cases)
+    return bool(share < MAX_BODY_SHARE) and _labels_are_in_the_body(cases)
+
+
+def _labels_are_in_the_body(cases: Sequence[CaseStats]) -> bool:
+    return not any(case.outside_body for case in cases)
 
 
 def _affordable_spacing(
-    spacing: np.ndarray, cases: Sequence[CaseStats], crop: bool, overrides: PlanOverrides
+    spacing: np.ndarray, cases: Sequence[CaseStats], crop: bool, overrides: PlanOverrides, anatomy: Sequence[int]
 ) -> np.ndarray:
     """The spacing, coarsened from its finest axes until the budget affords it or a structure would get too thin."""
     volume = np.median([kept_extent(case, crop).prod() for case in cases])
     values = {value for case in cases for value in case.thickness_mm}
-    sides = [np.median([case.thickness_mm[v] for case in cases if v in case.thickness_mm]) for v in values]
-    thinnest = min(sides, default=0)
+    sides = {v: np.median([case.thickness_mm[v] for case in cases if v in case.thickness_mm]) for v in values}
+    thinnest = min(sides.values(), default=0)
+    widest = [side / (overrides.least_across if v in anatomy else MIN_VOXELS_ACROSS) for v, side in sides.items()]
     finest_mm = spacing.min()
 
     def is_expensive(mm: float) -> bool:
@@ -100,7 +114,7 @@ def _affordable_spacing(
         return voxels > overrides.scan_voxels or thinnest / mm > overrides.structure_voxels
 
     # In steps, so that runs with nearly the same budget share a plan and a cache.
-    while is_expensive(finest_mm) and finest_mm * 2 ** (1 / 3) <= thinnest / MIN_VOXELS_ACROSS:
+    while is_expensive(finest_mm) and finest_mm * 2 ** (1 / 3) <= min(widest, default=0):
         finest_mm *= 2 ** (1 / 3)
     return np.maximum(spacing, finest_mm)
 

@@ -16,6 +16,7 @@ from medvit.planning.plan import PlanT
 from medvit.volumes.survey import CaseStats
 
 ROI_LENGTH = 96
+MIN_VOXELS_ACROSS = 4  # the thinnest structure, where the budget coarsens the spacing
 THICK = 3  # an axis this many times coarser than the finest counts as thick slices
 
 
@@ -29,6 +30,7 @@ class PlanOverrides:
         any_contrast: whether the model is to work on sequences and modalities that it never saw.
         scan_voxels: the most that the budget affords for one scan. The spacing is coarsened towards that.
         structure_voxels: likewise, the most that it affords across the thinnest structure.
+        least_across: the fewest voxels across an organ that a coarser spacing may leave. A lesion keeps the default.
         context_voxels: the most for a coarse view of the whole scan. 0 plans for patches without one.
     """
 
@@ -41,6 +43,7 @@ class PlanOverrides:
     any_contrast: bool = False
     scan_voxels: float = math.inf
     structure_voxels: float = math.inf
+    least_across: float = MIN_VOXELS_ACROSS
     context_voxels: float = 0
 
 

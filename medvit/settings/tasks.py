@@ -85,7 +85,9 @@ class _WindowOptions(Options, frozen=True):
         "`auto` tells from unnamed masks, or asks",
     )
     crop: Annotated[bool, OR_AUTO] = setting(
-        AUTO, PLAN, "Keep only the box around the body; `auto` does where scans hold much air without labels"
+        AUTO,
+        PLAN,
+        "Keep only the box around the body; `auto` does unless labels lie outside it, or a context would gain little",
     )
     context: Annotated[bool, OR_AUTO] = setting(
         AUTO,

@@ -154,7 +154,8 @@ def _wants_context(asked: TrainingSettings, data: TrainingData, plan: Plan) -> b
 
 def _plan_with_context(asked: TrainingSettings, data: TrainingData, scale: Scale) -> Plan:
     model = scale.model if asked.model == AUTO else asked.model
-    return make_plan(asked.model_copy(update={"model": model}), data, **scale.limits)
+    limits = scale.limits(any_contrast=asked.augmentation == "any_contrast")
+    return make_plan(asked.model_copy(update={"model": model}), data, **limits)
 
 
 def _plan_within_budget(asked: TrainingSettings, data: TrainingData, budget: Budget, processes: int) -> Plan | None:
@@ -184,7 +185,7 @@ def _from_parent(request: Request[TrainingSettings], data: TrainingData, plan: P
 def _plan_reasons(plan: Plan, asked: TrainingSettings) -> list[str]:
     reasons = describe_flips(plan, asked)
     if plan.crop and getattr(asked, "crop", None) == AUTO:
-        reasons.append("crop: true, as much of each scan is air around the body, and no training label lies there.")
+        reasons.append("crop: true, as no training label lies in the air around the body.")
     if plan.mirror_pairs:
         names = dict(zip(plan.label_values, plan.classes, strict=True))
         pairs = ", ".join(f"{names[left]} with {names[right]}" for left, right in plan.mirror_pairs[:3])

@@ -7,8 +7,10 @@ day. Beyond 40 minutes of one core they are extrapolated.
 
 from dataclasses import dataclass
 
+from medvit.planning.planner import MIN_VOXELS_ACROSS
+
 REFERENCE_MODEL = "iformer_c24"
-UNIT_VOXELS = 7e7  # about 80 seconds of one core
+UNIT_VOXELS = 7e7  # 40 to 80 seconds of one core
 MIN_WORK = 0.1
 
 # A model, and the least work at which it is chosen.
@@ -20,6 +22,9 @@ LARGE_PATCH_VOXELS = 80**3  # of these, two make a batch, and three of smaller o
 SCAN_VOXELS, SCAN_POWER = 1.6e6, 0.5
 # A patch inside a large structure never shows its edge. So the thinnest is kept to so many voxels across.
 STRUCTURE_VOXELS, STRUCTURE_POWER = 10, 1 / 3
+# The shortest runs learn most on a grid on which the thinnest organ is only so many voxels across.
+LEAST_ACROSS, ACROSS_POWER = 2.2, 0.25
+ANY_CONTRAST_COST = 16  # Shapes take longer to learn than intensities, so it gets the grid of so much less work.
 MIN_CONTEXT_VOXELS = 26**3
 CONTEXT_SHARE = 0.25  # of a patch's voxels
 
@@ -51,11 +56,12 @@ class Scale:
     def batch_size(self) -> int:
         return 2 if self.step_voxels >= 2 * LARGE_PATCH_VOXELS else 3
 
-    @property
-    def limits(self) -> dict[str, float]:
+    def limits(self, any_contrast: bool = False) -> dict[str, float]:
         """The planner's limits, as in `PlanOverrides`."""
+        work = max(self.work / ANY_CONTRAST_COST if any_contrast else self.work, 1)
         return {
-            "scan_voxels": SCAN_VOXELS * max(self.work, 1) ** SCAN_POWER,
-            "structure_voxels": STRUCTURE_VOXELS * max(self.work, 1) ** STRUCTURE_POWER,
+            "scan_voxels": SCAN_VOXELS * work**SCAN_POWER,
+            "structure_voxels": STRUCTURE_VOXELS * work**STRUCTURE_POWER,
+            "least_across": min(LEAST_ACROSS * work**ACROSS_POWER, MIN_VOXELS_ACROSS),
             "context_voxels": max(CONTEXT_SHARE * self.step_voxels / self.batch_size, MIN_CONTEXT_VOXELS),
         }

@@ -89,8 +89,21 @@ def test_a_narrowed_scan_lies_on_the_grid_as_prediction_would_place_it(tmp_path)
     assert {shape[2] for shape in shapes if shape[:2] == (16, 16)} >= {6, 8, 10}
 
 
-def test_a_crop_around_a_finding_is_never_narrowed(tmp_path):
+def test_a_moved_scan_is_the_same_among_air(tmp_path):
+    image = np.arange(25.0**3).reshape(25, 25, 25) / 64
+    cases = [save_case(tmp_path, "a", image, affine=np.diag([10, 10, 10, 1]), class_name="c1")]
+    plan = plan_with(task="classification", spacing=(10, 10, 10), roi_size=(25, 25, 25))
+    stream = stream_of(tmp_path, cases, plan, VolumeStream, moved=0.5)
+    moves = []
+    for sample in (stream[i]["image"][0].numpy() for i in range(100)):
+        moves.append(np.argwhere(sample == image[12, 12, 12])[0] - 12)
+        assert (sample == np.roll(np.pad(image, 2), moves[-1], (0, 1, 2))[2:-2, 2:-2, 2:-2]).all()
+    assert set(np.ravel(moves)) == {-2, -1, 0, 1, 2}
+    assert np.any(moves, axis=1).mean() == pytest.approx(0.5, abs=0.12)
+
+
+def test_a_crop_around_a_finding_is_never_narrowed_or_moved(tmp_path):
     image = np.arange(16.0**3).reshape(16, 16, 16)
     cases = [save_case(tmp_path, "a", image, class_name="c1")]
-    stream = stream_of(tmp_path, cases, plan_with(task="classification"), VolumeStream, narrowed=1)
+    stream = stream_of(tmp_path, cases, plan_with(task="classification"), VolumeStream, narrowed=0.5, moved=1)
     assert all((stream[i]["image"][0].numpy() == image).all() for i in range(5))

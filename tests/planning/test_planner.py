@@ -13,6 +13,7 @@ from medvit.networks.factory import create_model, list_models
 from medvit.planning.planner import PlanOverrides
 from medvit.runs.plan_file import load_plan
 from medvit.training.plans import plan_overrides
+from medvit.training.scaling import Scale
 from medvit.volumes.survey import CaseStats
 from tests.plans import make_plan, plan_with
 
@@ -66,7 +67,7 @@ def test_thick_slices_keep_their_spacing_and_are_halved_late():
     [
         ((), None, ["ct", "body"]),
         (("MRI", "ct"), None, ["body", "ct"]),
-        (("CT", "SUV"), None, ["ct", "zscore"]),
+        (("CT", "SUV"), None, ["ct", "uptake"]),
         ((), ["none"], ["none", "none"]),
         ((), ["zscore", "ct"], ["zscore", "ct"]),
     ],
@@ -202,3 +203,27 @@ def test_any_contrast_scales_a_ct_by_itself_and_names_no_modality():
     plan = plan_for([stats(ranges=(CT,))], overrides=PlanOverrides(any_contrast=True), modalities=("CT",))
     (channel,) = plan.channels
     assert plan.any_contrast and (channel.name, channel.normalization, channel.clip) == ("image", "quantile", None)
+
+
+@pytest.mark.parametrize(("name", "across"), [("adrenal", 2.2), ("metastasis", 4)])
+def test_the_shortest_run_coarsens_an_organ_further_than_a_lesion(name, across):
+    case = stats((400, 400, 400), values=(1, 2, 3, 4)).model_copy(update={"thickness_mm": {1: 50, 2: 50, 3: 50, 4: 7}})
+    plan = plan_for([case] * 2, overrides=PlanOverrides(**Scale(0.5).limits()), label_names={4: name})
+    assert across <= 7 / plan.spacing[0] < 1.26 * across
+
+
+def test_any_contrast_gets_a_coarser_grid_for_the_same_work():
+    case = stats((400, 400, 400), values=(1, 2, 3)).model_copy(update={"thickness_mm": {1: 50, 2: 50, 3: 7}})
+    plans = [plan_for([case] * 2, overrides=PlanOverrides(**Scale(16).limits(choice))) for choice in (False, True)]
+    assert [plan.spacing[0] for plan in plans] == pytest.approx([2 ** (2 / 3), 2 ** (5 / 3)], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("context_voxels", "body", "outside", "crop"),
+    [(0, 200, 0, True), (0, 200, 1, False), (26**3, 200, 0, False), (26**3, 150, 0, True), (26**3, 150, 1, False)],
+)
+def test_every_network_learns_what_air_around_a_scan_is_unless_labels_lie_there(context_voxels, body, outside, crop):
+    case = stats().model_copy(update={"body": (body,) * 3, "outside_body": outside})
+    plan = plan_for([case], overrides=PlanOverrides(context_voxels=context_voxels))
+    assert plan.crop == crop
+    assert plan.pads_with_air or outside

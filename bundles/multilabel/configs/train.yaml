@@ -23,7 +23,7 @@ allow_duplicates: false  # Only warn of identical images on both sides of a spli
 # --- Plan ---
 roi_size: auto  # The network's input in voxels; auto is the median scan with a context, and else up to 96 a side
 spacing: auto  # The voxel size in mm. For patches auto is the median, or coarser if max_minutes is short; for whole scans, the finest that fits
-normalization: auto  # body, quantile, ct, suv, fixed, zscore or none, or one for each channel
+normalization: auto  # body, uptake, quantile, ct, suv, fixed, zscore or none, or one for each channel
 mirror_axes: auto  # The RAS axes that may be flipped; auto allows none that could make labels wrong
 plan_file: null  # An edited plan.json, used in place of planning
 
@@ -123,6 +123,7 @@ train:
   dataset:
     _target_: medvit.components.VolumeStream
     narrowed: $0 if @augmentation in ("none", 0) else 0.15
+    moved: $0 if @augmentation in ("none", 0) else 0.5
     data: $@experiment.data.manifest.in_order(@experiment.split.train)
     cache: "@cache"
     plan: "@plan"

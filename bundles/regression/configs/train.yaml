@@ -24,7 +24,7 @@ missing_values: auto  # The labels that stand for no value, such as [999], or {a
 # --- Plan ---
 roi_size: auto  # The network's input in voxels; auto is the median scan with a context, and else up to 96 a side
 spacing: auto  # The voxel size in mm. For patches auto is the median, or coarser if max_minutes is short; for whole scans, the finest that fits
-normalization: auto  # body, quantile, ct, suv, fixed, zscore or none, or one for each channel
+normalization: auto  # body, uptake, quantile, ct, suv, fixed, zscore or none, or one for each channel
 mirror_axes: auto  # The RAS axes that may be flipped; auto allows none that could make labels wrong
 plan_file: null  # An edited plan.json, used in place of planning
 window_size: auto  # Learn from parts of this size; false for whole scans

@@ -29,10 +29,10 @@ regions: {}  # Overlapping structures, outermost first, such as {tumour: [1, 2],
 # --- Plan ---
 roi_size: auto  # The network's input in voxels; auto is the median scan with a context, and else up to 96 a side
 spacing: auto  # The voxel size in mm. For patches auto is the median, or coarser if max_minutes is short; for whole scans, the finest that fits
-normalization: auto  # body, quantile, ct, suv, fixed, zscore or none, or one for each channel
+normalization: auto  # body, uptake, quantile, ct, suv, fixed, zscore or none, or one for each channel
 mirror_axes: auto  # The RAS axes that may be flipped; auto allows none that could make labels wrong
 plan_file: null  # An edited plan.json, used in place of planning
-crop: auto  # Keep only the box around the body; auto does where scans hold much air without labels
+crop: auto  # Keep only the box around the body; auto does unless labels lie outside it, or a context would gain little
 context: auto  # The transformer reads the whole scan coarsely, and convolutions add the detail. auto does for scans that exceed a patch, unless roi_size or another kind of model is set
 
 # --- Model ---
