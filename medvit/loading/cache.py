@@ -17,7 +17,7 @@ from medvit.loading.eviction import GB, CacheHold, trim
 from medvit.parallel import map_cases
 from medvit.volumes.survey import CaseStats
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 SPOTS_PER_CLASS = 1000
 UNREADABLE = (OSError, ValueError, EOFError)  # what NumPy raises for a missing or cut file
 

@@ -16,6 +16,8 @@ from medvit.loading.cache import Cache
 from medvit.loading.field_of_view import FieldOfView
 from medvit.planning.plan import Plan
 from medvit.standalone.grids import even_padding
+from medvit.volumes.body import VoxelBox, tight_body
+from medvit.volumes.padding import intensity_range
 
 MARGIN = 0.125  # of the patch on each side, so that a rotated patch still shows real voxels
 CONTEXT_MARGIN = 0.25  # the same for a sample with a context, which may be turned much further
@@ -188,6 +190,7 @@ class VolumeStream(_Stream):
         is_crop = plan.mask_column or np.multiply(plan.roi_size, plan.spacing).max() < MAX_CROP_MM
         self.narrowed = 0.0 if is_crop else narrowed
         self.moved = 0.0 if is_crop else moved
+        self._bodies: dict[str, VoxelBox] = {}
 
     def _draw(self, name: str, rng: np.random.Generator, roi: np.ndarray) -> dict[str, Any]:
         if self.window:
@@ -217,9 +220,15 @@ class VolumeStream(_Stream):
         return cut_patch(part, -margins, shape, image.dtype, self._lowest(name))
 
     def _moved_view_of(self, name: str, rng: np.random.Generator) -> Tensor:
+        """The scan at a random place, at which only air leaves the grid."""
         image = self._volume(name, "image")
         shape = np.array(image.shape[1:])
-        start = (rng.uniform(-MAX_MOVE, MAX_MOVE, 3) * shape).round().astype(int)
+        if name not in self._bodies:
+            voxels = self._on_host(name, "image")
+            self._bodies[name] = tight_body(voxels, self.plan.spacing, [intensity_range(channel) for channel in voxels])
+        starts, stops = np.array([(span.start, span.stop) for span in self._bodies[name]]).T
+        most = (MAX_MOVE * shape).round().astype(int)
+        start = rng.integers(np.maximum(stops - shape, -most), np.minimum(starts, most), endpoint=True)
         return cut_patch(image, start, shape, image.dtype, self._lowest(name))
 
     def _shuffle(self, rng: np.random.Generator) -> np.ndarray:

@@ -49,7 +49,7 @@ def plan_channels(
         if not kind and i in in_units:
             kind = "fixed"
         kind = kind or ("quantile" if any_contrast else _usual_normalization(name, cases, i))
-        if any_contrast and count == 1 and kind in ("body", "quantile", "zscore"):
+        if any_contrast and count == 1 and kind in ("body", "uptake", "quantile", "zscore"):
             name = "image"  # A name such as CT would choose among a study's series, and contradict a data set's MRI.
         entry: dict[str, Any] = {"seen_low": (lows.min(), lows.max()), "seen_high": (highs.min(), highs.max())}
         declared = {case.kinds[i] if i < len(case.kinds) else ChannelKind() for case in cases}

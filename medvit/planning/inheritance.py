@@ -13,7 +13,7 @@ from medvit.planning.plan import Channel, Plan, Spacing, Target
 from medvit.planning.planner import ROI_LENGTH, PlanOverrides
 
 SCALING = ("normalization", "clip", "compresses_bone", "mean", "std")
-PREPARATION = ("spacing", "roi_size", "strides", "context_halvings", "crop", "trim_border", "trim_air")
+PREPARATION = ("spacing", "roi_size", "strides", "context_halvings", "crop", "trim_border", "air_padding", "trim_air")
 READING = ("suv", "invert_monochrome1", "fill_padding")
 MAX_SHIFT = 0.5  # of the span of the parent's intensities, beyond which scans are of another kind
 

@@ -20,7 +20,7 @@ from medvit.planning.planner import (
     size_steps,
     typical_spacing,
 )
-from medvit.volumes.organs import anatomical_values
+from medvit.volumes.organs import single_organs
 from medvit.volumes.survey import CaseStats
 
 MAX_BODY_SHARE = 0.8  # of a scan; cropping to a larger body gains too little
@@ -44,13 +44,12 @@ def plan_masks(
         raise MedvitError(f"Every training mask in {manifest.source} is empty. There is nothing to learn.")
     values, classes = _mask_classes(manifest, stats)
     if crop is None:
-        # A crop is padded with air, as a context is. A network that has had neither goes wrong in a wider view.
-        crop = crop_pays(cases) if overrides.context_voxels else _labels_are_in_the_body(cases)
+        crop = crop_pays(cases)
     trim_border = not crop and sum(case.has_border for case in cases) <= MAX_BORDERED_SHARE * len(cases)
     spacing = typical_spacing(cases, overrides)
     names = dict(zip(values[1:], classes[1:], strict=True))
     if overrides.spacing is None:
-        spacing = _affordable_spacing(spacing, cases, crop, overrides, anatomical_values(cases, names, True))
+        spacing = _affordable_spacing(spacing, cases, crop, overrides, single_organs(cases, names))
     pairs = [] if manifest.regions else mirror_pairs(cases, names)
     axes = overrides.mirror_axes
     if axes is None:
@@ -66,6 +65,7 @@ def plan_masks(
         "context_halvings": context_halvings,
         "crop": crop,
         "trim_border": trim_border,
+        "air_padding": True,
         "mirror_axes": axes,
         "mirror_pairs": pairs if 0 in axes else [],
         "classes": classes,
@@ -88,22 +88,18 @@ def _mask_classes(manifest: Manifest, stats: Mapping[str, CaseStats]) -> tuple[l
 def crop_pays(cases: Sequence[CaseStats]) -> bool:
     """Whether cropping to the body saves enough, and loses no training label that is drawn in the air around it."""
     share = np.mean([math.prod(case.body or case.shape) / math.prod(case.shape) for case in cases])
-    return bool(share < MAX_BODY_SHARE) and _labels_are_in_the_body(cases)
-
-
-def _labels_are_in_the_body(cases: Sequence[CaseStats]) -> bool:
-    return not any(case.outside_body for case in cases)
+    return bool(share < MAX_BODY_SHARE) and not any(case.outside_body for case in cases)
 
 
 def _affordable_spacing(
-    spacing: np.ndarray, cases: Sequence[CaseStats], crop: bool, overrides: PlanOverrides, anatomy: Sequence[int]
+    spacing: np.ndarray, cases: Sequence[CaseStats], crop: bool, overrides: PlanOverrides, organs: Sequence[int]
 ) -> np.ndarray:
     """The spacing, coarsened from its finest axes until the budget affords it or a structure would get too thin."""
     volume = np.median([kept_extent(case, crop).prod() for case in cases])
     values = {value for case in cases for value in case.thickness_mm}
     sides = {v: np.median([case.thickness_mm[v] for case in cases if v in case.thickness_mm]) for v in values}
     thinnest = min(sides.values(), default=0)
-    widest = [side / (overrides.least_across if v in anatomy else MIN_VOXELS_ACROSS) for v, side in sides.items()]
+    widest = [side / (overrides.least_across if v in organs else MIN_VOXELS_ACROSS) for v, side in sides.items()]
     finest_mm = spacing.min()
 
     def is_expensive(mm: float) -> bool:

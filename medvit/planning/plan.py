@@ -77,6 +77,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         oriented: whether the training files say where left and right are.
         crop: whether a scan is cut to the box around the body. All outside it is background.
         trim_border: whether flat padding, which the training scans lacked, is cut off and counts as background.
+        air_padding: whether a scan is padded with air even without a crop or a context.
         trim_air: whether a whole scan that is larger than the grid loses the air around it before it is shrunk.
         mirror_pairs: mask values that change places when a scan is mirrored left to right.
         seen_extent: the smallest and the largest field of view among the training scans, in mm.
@@ -108,6 +109,7 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     oriented: bool = True
     crop: bool = False
     trim_border: bool = False
+    air_padding: bool = False
     trim_air: bool = False
     mirror_pairs: list[tuple[int, int]] = []
     seen_extent: tuple[Spacing, Spacing] | None = None
@@ -161,8 +163,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def pads_with_air(self) -> bool:
-        """Whether all beyond a scan has its lowest value. Zeros would look to a context like more of the body."""
-        return self.crop or bool(self.context_halvings)
+        """Whether all beyond a scan has its lowest value. Zeros look like tissue, and teach nothing of a wider view."""
+        return self.air_padding or self.crop or bool(self.context_halvings)
 
     @property
     def context_stride(self) -> tuple[int, ...]:

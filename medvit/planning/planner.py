@@ -30,7 +30,7 @@ class PlanOverrides:
         any_contrast: whether the model is to work on sequences and modalities that it never saw.
         scan_voxels: the most that the budget affords for one scan. The spacing is coarsened towards that.
         structure_voxels: likewise, the most that it affords across the thinnest structure.
-        least_across: the fewest voxels across an organ that a coarser spacing may leave. A lesion keeps the default.
+        least_across: the fewest voxels across an organ that a coarser spacing may leave. All else keeps the default.
         context_voxels: the most for a coarse view of the whole scan. 0 plans for patches without one.
     """
 

@@ -87,7 +87,7 @@ class _WindowOptions(Options, frozen=True):
     crop: Annotated[bool, OR_AUTO] = setting(
         AUTO,
         PLAN,
-        "Keep only the box around the body; `auto` does unless labels lie outside it, or a context would gain little",
+        "Keep only the box around the body; `auto` does where scans hold much air without labels",
     )
     context: Annotated[bool, OR_AUTO] = setting(
         AUTO,

@@ -89,7 +89,7 @@ class ExportedModel:
         plan = self.plan
         shape = grids.rounded_shape(self._exact_shape(scan), "it", plan.spacing)
         window = window_size(shape, plan.roi_size, recipe.stretch, recipe.size_steps, recipe.thinnest)
-        in_air = plan.crop or bool(plan.context_halvings)
+        in_air = plan.air_padding or plan.crop or bool(plan.context_halvings)
         blended = blend_windows(grids.resize(scan.image, shape), self.network, window, recipe.overlap, in_air)
         for plane in blended.swapaxes(0, 1):  # logits become probabilities in place, as they may be large
             plane[...] = special.expit(plane) if self.recipe.sigmoid else special.softmax(plane, axis=0)

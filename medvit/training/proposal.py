@@ -72,7 +72,7 @@ def propose(request: Request[TrainingSettings], processes: int = 1) -> Proposal:
     if plan.spacing != finest.spacing:
         reasons.append(
             f"spacing: {times(plan.spacing)} mm, as the budget is too short for scans "
-            f"of {times(finest.spacing)} mm. The thinnest structure is still several voxels across."
+            f"of {times(finest.spacing)} mm. The thinnest structure is still over two voxels across."
         )
     if request.uses_preset:
         reasons += context_reasons
@@ -185,7 +185,7 @@ def _from_parent(request: Request[TrainingSettings], data: TrainingData, plan: P
 def _plan_reasons(plan: Plan, asked: TrainingSettings) -> list[str]:
     reasons = describe_flips(plan, asked)
     if plan.crop and getattr(asked, "crop", None) == AUTO:
-        reasons.append("crop: true, as no training label lies in the air around the body.")
+        reasons.append("crop: true, as much of each scan is air around the body, and no training label lies there.")
     if plan.mirror_pairs:
         names = dict(zip(plan.label_values, plan.classes, strict=True))
         pairs = ", ".join(f"{names[left]} with {names[right]}" for left, right in plan.mirror_pairs[:3])

@@ -66,7 +66,8 @@ def draw_effects(
 def _may_have_bias(channel: Channel) -> bool:
     """Whether a channel may be MRI, rather than CT or PET, which have no coils."""
     is_ct = channel.modality == "CT" or channel.normalization == "ct" or channel.seen_low[1] < AIR_HU
-    return not (is_ct or channel.modality == "PET" or channel.normalization in ("suv", "uptake"))
+    is_pet = channel.modality == "PET" or (channel.normalization in ("suv", "uptake") and channel.modality != "MR")
+    return not (is_ct or is_pet)
 
 
 def _draw_bias(most: float, channel: Channel, plan: Plan, rng: np.random.Generator) -> BiasField:

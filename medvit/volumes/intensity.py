@@ -17,8 +17,11 @@ REACH_BELOW = 0.5
 REACH_ABOVE = 2.0
 END_SHARE = 0.05  # of a scan's range at either end, where air may lie
 RANKS = np.linspace(0.1, 0.9, 9)  # what evenly spaced quantiles of all between those ends become
-# In multiples of a PET scan's level: up to where its curve is about linear, and past what a lone voxel is no anatomy.
-LINEAR_LEVELS, SPIKE_LEVELS = 3.0, 20.0
+HOT_SHARE = 0.1  # of a PET scan's activity, which lies in its hot voxels
+NOISE_SHARE = 0.02  # of the coolest of those, below which a voxel may be air
+LINEAR_LEVELS = 3.0  # times its level, up to which its curve is about linear
+# A voxel past the first of these many levels, among neighbours within the second, is sharper than any PET lesion.
+SPIKE_LEVELS, NEIGHBOUR_LEVELS = 80.0, 8.0
 SOFT_TISSUE_HU, SOFT_TISSUE_REACH_HU = 40, 100
 FACES = np.concatenate([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
 
@@ -101,18 +104,22 @@ def _remove_spikes(channel: np.ndarray, extreme: np.ndarray, low: float, high: f
 
 
 def uptake_level(channel: np.ndarray) -> float:
-    """The geometric mean of a PET scan's uptake, in which each voxel counts by its activity, and so air not at all."""
+    """The geometric mean of a PET scan's uptake, in which each voxel counts by its activity, and air not at all."""
     values = np.ascontiguousarray(subsample(channel), np.float32)
     uptake = np.minimum(values, ndimage.uniform_filter(values, 3))  # dims a lone spike
-    uptake = uptake[uptake > 0].astype(np.float64)
-    return math.exp(np.average(np.log(uptake), weights=uptake)) if len(uptake) else 1.0
+    uptake = np.sort(uptake[uptake > 0]).astype(np.float64)
+    if not len(uptake):
+        return 1.0
+    activity = uptake.cumsum()
+    hot = uptake[activity.searchsorted((1 - HOT_SHARE) * activity[-1])]
+    uptake = uptake[uptake > NOISE_SHARE * hot]
+    return math.exp(np.average(np.log(uptake), weights=uptake))
 
 
 def scale_by_uptake(channel: np.ndarray) -> None:
     """In place, bring no uptake to 0 and its level to 1, on a curve that flattens what is far hotter."""
     level = uptake_level(channel)
-    np.maximum(channel, 0, out=channel)
-    _remove_spikes(channel, channel > SPIKE_LEVELS * level, 0, SPIKE_LEVELS / 2 * level)
+    _remove_spikes(channel, np.abs(channel) > SPIKE_LEVELS * level, -NEIGHBOUR_LEVELS * level, NEIGHBOUR_LEVELS * level)
     channel /= np.float32(LINEAR_LEVELS * level)
     np.arcsinh(channel, out=channel)
     channel /= np.float32(math.asinh(1 / LINEAR_LEVELS))

@@ -89,16 +89,16 @@ def test_a_narrowed_scan_lies_on_the_grid_as_prediction_would_place_it(tmp_path)
     assert {shape[2] for shape in shapes if shape[:2] == (16, 16)} >= {6, 8, 10}
 
 
-def test_a_moved_scan_is_the_same_among_air(tmp_path):
-    image = np.arange(25.0**3).reshape(25, 25, 25) / 64
+def test_a_moved_scan_loses_only_air(tmp_path):
+    image = np.pad(np.arange(20.0 * 24 * 15).reshape(20, 24, 15) / 64 + 50, [(0, 5), (1, 0), (5, 5)])
     cases = [save_case(tmp_path, "a", image, affine=np.diag([10, 10, 10, 1]), class_name="c1")]
     plan = plan_with(task="classification", spacing=(10, 10, 10), roi_size=(25, 25, 25))
     stream = stream_of(tmp_path, cases, plan, VolumeStream, moved=0.5)
     moves = []
     for sample in (stream[i]["image"][0].numpy() for i in range(100)):
         moves.append(np.argwhere(sample == image[12, 12, 12])[0] - 12)
-        assert (sample == np.roll(np.pad(image, 2), moves[-1], (0, 1, 2))[2:-2, 2:-2, 2:-2]).all()
-    assert set(np.ravel(moves)) == {-2, -1, 0, 1, 2}
+        assert (sample == np.roll(image, moves[-1], (0, 1, 2))).all()
+    assert [set(axis) for axis in np.transpose(moves)] == [{0, 1, 2}, {-1, 0}, {-2, -1, 0, 1, 2}]
     assert np.any(moves, axis=1).mean() == pytest.approx(0.5, abs=0.12)
 
 

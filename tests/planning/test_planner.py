@@ -205,25 +205,28 @@ def test_any_contrast_scales_a_ct_by_itself_and_names_no_modality():
     assert plan.any_contrast and (channel.name, channel.normalization, channel.clip) == ("image", "quantile", None)
 
 
-@pytest.mark.parametrize(("name", "across"), [("adrenal", 2.2), ("metastasis", 4)])
-def test_the_shortest_run_coarsens_an_organ_further_than_a_lesion(name, across):
-    case = stats((400, 400, 400), values=(1, 2, 3, 4)).model_copy(update={"thickness_mm": {1: 50, 2: 50, 3: 50, 4: 7}})
-    plan = plan_for([case] * 2, overrides=PlanOverrides(**Scale(0.5).limits()), label_names={4: name})
+def organs_with_a_thin_one(parts=1):
+    case = stats((400, 400, 400), values=(1, 2, 3, 4))
+    update = {"thickness_mm": {1: 50, 2: 50, 3: 50, 4: 7}, "parts": {1: 1, 2: 1, 3: 1, 4: parts} if parts else {}}
+    return [case.model_copy(update=update)] * 8
+
+
+@pytest.mark.parametrize(
+    ("name", "parts", "across"), [("adrenal", 1, 2.2), ("metastasis", 1, 4), ("solid", 2, 4), ("box", 0, 4)]
+)
+def test_the_shortest_run_coarsens_only_a_sure_organ_below_four_voxels(name, parts, across):
+    overrides = PlanOverrides(**Scale(0.5).limits())
+    plan = plan_for(organs_with_a_thin_one(parts), overrides=overrides, label_names={4: name})
     assert across <= 7 / plan.spacing[0] < 1.26 * across
 
 
 def test_any_contrast_gets_a_coarser_grid_for_the_same_work():
-    case = stats((400, 400, 400), values=(1, 2, 3)).model_copy(update={"thickness_mm": {1: 50, 2: 50, 3: 7}})
-    plans = [plan_for([case] * 2, overrides=PlanOverrides(**Scale(16).limits(choice))) for choice in (False, True)]
+    limits = [Scale(16).limits(any_contrast) for any_contrast in (False, True)]
+    plans = [plan_for(organs_with_a_thin_one(), overrides=PlanOverrides(**limit)) for limit in limits]
     assert [plan.spacing[0] for plan in plans] == pytest.approx([2 ** (2 / 3), 2 ** (5 / 3)], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("context_voxels", "body", "outside", "crop"),
-    [(0, 200, 0, True), (0, 200, 1, False), (26**3, 200, 0, False), (26**3, 150, 0, True), (26**3, 150, 1, False)],
-)
-def test_every_network_learns_what_air_around_a_scan_is_unless_labels_lie_there(context_voxels, body, outside, crop):
-    case = stats().model_copy(update={"body": (body,) * 3, "outside_body": outside})
-    plan = plan_for([case], overrides=PlanOverrides(context_voxels=context_voxels))
-    assert plan.crop == crop
-    assert plan.pads_with_air or outside
+def test_a_new_plan_pads_with_air_without_a_crop_or_a_context_and_a_stored_one_does_not():
+    plan = plan_for([stats()])
+    assert plan.pads_with_air and not plan.crop and not plan.context_halvings
+    assert not plan_with().pads_with_air

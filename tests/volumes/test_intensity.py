@@ -100,7 +100,8 @@ def by_uptake(voxels):
 @given(st.integers(0, 99), st.integers(1, 20), st.sampled_from([1e-2, 1, 3e4]))
 def test_neither_air_nor_units_nor_a_few_spikes_change_a_pet_scan(seed, margin, scale):
     scan = pet(seed)
-    changed = np.pad(scan, (0, margin))
+    changed = np.random.default_rng(seed).rayleigh(0.05, [32 + margin] * 3)
+    changed[:32, :32, :32] = scan
     changed[4:30:8, 16, 5] = 400
     np.testing.assert_allclose(by_uptake(changed * scale)[:32, :32, :32][MIDDLE], by_uptake(scan)[MIDDLE], rtol=0.03)
     assert by_uptake(changed).max() < 1.03 * by_uptake(scan).max()
@@ -113,7 +114,15 @@ def test_uptake_is_weighted_by_its_activity():
     level = 9**0.75
     expected = np.arcsinh(np.array([1, 9]) / level / 3) / np.arcsinh(1 / 3)
     np.testing.assert_allclose(by_uptake(scan)[[0, -1], 1, 1], expected, rtol=0.01)
-    assert not by_uptake(np.full((4, 5, 1), -3)).any()
+    assert np.isfinite([by_uptake(np.full((4, 5, 1), value)) for value in (0, -3)]).all()
+
+
+def test_uptake_keeps_a_point_like_lesion_and_values_below_zero():
+    scan = np.full((40, 40, 40), 0.4)
+    scan[19:22, 19:22, 19:22] = 2.2
+    scan[20, 20, 20] = 10
+    scan[0, 0, :2] = -2, -1
+    assert (np.diff(by_uptake(scan)[[0, 0, 5, 19, 20], [0, 0, 5, 20, 20], [0, 1, 5, 20, 20]]) > 0.5).all()
 
 
 def by_quantiles(voxels):

@@ -32,7 +32,7 @@ spacing: auto  # The voxel size in mm. For patches auto is the median, or coarse
 normalization: auto  # body, uptake, quantile, ct, suv, fixed, zscore or none, or one for each channel
 mirror_axes: auto  # The RAS axes that may be flipped; auto allows none that could make labels wrong
 plan_file: null  # An edited plan.json, used in place of planning
-crop: auto  # Keep only the box around the body; auto does unless labels lie outside it, or a context would gain little
+crop: auto  # Keep only the box around the body; auto does where scans hold much air without labels
 context: auto  # The transformer reads the whole scan coarsely, and convolutions add the detail. auto does for scans that exceed a patch, unless roi_size or another kind of model is set
 
 # --- Model ---
