@@ -95,6 +95,8 @@ def _context_presets(
         "layer_scale": None,
     }
     vit = {"embedding": "stem", "width": tokens, "depth": depth, "heads": heads, "mlp_width": 2 * tokens}
+    # An iFormer's blocks convolve their tokens. A ViT's do not, so its stem does.
+    vit |= {"stem_widths": [width, width, tokens, tokens], "stem_strides": [2, 1, 2, 1]}
     detail = {"detail_widths": detail_widths, "full_resolution": detail_widths[0] < width}
     return {
         f"{family}_c{width}": Preset(
@@ -158,6 +160,25 @@ PRESETS: dict[str, Preset] = {
             "position": "both",
         },
         learning_rate=3e-3,
+        optimizer_type="muon",
+        head_args=_SMALL_FINDINGS,
+        max_stem_grid=16,
+    ),
+    "vit_micro": Preset(
+        "vit",
+        {
+            **_GENTLE_STEM,
+            "stem_widths": [16, 16, 32, 64],
+            "embedding": "stem",
+            "width": 96,
+            "depth": 2,
+            "heads": 4,
+            "mlp_width": 192,
+            "patch_size": 8,
+            "position": "rotary",
+        },
+        learning_rate=6e-3,
+        weight_decay=0.25,
         optimizer_type="muon",
         head_args=_SMALL_FINDINGS,
         max_stem_grid=16,
