@@ -2,7 +2,7 @@
 
 Compute is counted as `work`, in multiples of `UNIT_VOXELS` that `REFERENCE_MODEL` could train on. Each size is its
 value at a work of 1 times a power of the work. The powers carry a patch to that of nnU-Net's largest presets in a GPU
-day. Beyond 40 minutes of one core they are extrapolated.
+day. Beyond 64 minutes of one core they are extrapolated.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from medvit.planning.planner import MIN_VOXELS_ACROSS
 
 REFERENCE_MODEL = "iformer_c24"
-UNIT_VOXELS = 7e7  # 40 to 80 seconds of one core
+UNIT_VOXELS = 7e7  # 25 to 80 seconds of one core
 MIN_WORK = 0.1
 
 # A model, and the least work at which it is chosen.
