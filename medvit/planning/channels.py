@@ -11,7 +11,7 @@ from medvit.datasets.channel_names import name_words
 from medvit.datasets.patterns import channel_name
 from medvit.errors import MedvitError
 from medvit.io.voxels import ChannelKind
-from medvit.planning.plan import Channel
+from medvit.planning.plan import SCALED_BY_SCAN, Channel
 from medvit.volumes.body import AIR_HU, BODY_HU
 from medvit.volumes.intensity import SOFT_TISSUE_HU, SOFT_TISSUE_REACH_HU, compress_bone
 from medvit.volumes.survey import QUANTILES, CaseStats
@@ -49,7 +49,7 @@ def plan_channels(
         if not kind and i in in_units:
             kind = "fixed"
         kind = kind or ("quantile" if any_contrast else _usual_normalization(name, cases, i))
-        if any_contrast and count == 1 and kind in ("body", "uptake", "quantile", "zscore"):
+        if any_contrast and count == 1 and kind in SCALED_BY_SCAN:
             name = "image"  # A name such as CT would choose among a study's series, and contradict a data set's MRI.
         entry: dict[str, Any] = {"seen_low": (lows.min(), lows.max()), "seen_high": (highs.min(), highs.max())}
         declared = {case.kinds[i] if i < len(case.kinds) else ChannelKind() for case in cases}

@@ -21,6 +21,7 @@ Millimetres = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Spacing = tuple[Millimetres, Millimetres, Millimetres]
 Size = tuple[PositiveInt, PositiveInt, PositiveInt]
 Normalization = Literal["body", "uptake", "quantile", "ct", "suv", "fixed", "zscore", "none"]
+SCALED_BY_SCAN = ("body", "uptake", "quantile", "zscore")
 
 
 class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -49,7 +50,7 @@ class Channel(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @property
     def keeps_units(self) -> bool:
         """Whether a value means the same to the network in every scan."""
-        return self.normalization not in ("body", "uptake", "quantile", "zscore")
+        return self.normalization not in SCALED_BY_SCAN
 
 
 class Target(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):

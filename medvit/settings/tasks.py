@@ -85,9 +85,7 @@ class _WindowOptions(Options, frozen=True):
         "`auto` tells from unnamed masks, or asks",
     )
     crop: Annotated[bool, OR_AUTO] = setting(
-        AUTO,
-        PLAN,
-        "Keep only the box around the body; `auto` does where scans hold much air without labels",
+        AUTO, PLAN, "Keep only the box around the body; `auto` does where scans hold much air without labels"
     )
     context: Annotated[bool, OR_AUTO] = setting(
         AUTO,
